@@ -22,8 +22,9 @@ nox.options.sessions = ["lint", "tests"]
 
 
 def install(session: nox.Session, *groups: str) -> None:
-    """This checkout in the task's environment. A second run needs no network."""
-    _install_into(Path(session.virtualenv.location), session, groups)
+    """This checkout in the task's environment. A second run needs no network, and neither does --no-venv."""
+    if session.venv_backend != "none":
+        _install_into(Path(session.virtualenv.location), session, groups)
 
 
 def checkout_python(session: nox.Session) -> Path:

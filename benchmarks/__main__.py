@@ -1,6 +1,7 @@
 """nox -s bench -- [BENCHMARK] [PACKAGE] [options], or nox -s bench -- attention WHEEL [NAME=WHEEL]..."""
 
 import argparse
+import importlib.util
 import json
 import re
 import subprocess
@@ -74,9 +75,11 @@ def allowed_sources(args: argparse.Namespace) -> tuple[str, ...]:
 
 
 def attention(wheels: list[str]) -> int:
-    """On this machine's GPU, with the torch that wheelkiln tests with."""
-    setting = PythonVersion.parse("3.12"), TorchVersion.parse("2.11.0"), CudaVersion.parse("13.0")
-    python = torch_environment(*setting, Host.create().downloader).executable
+    """On this machine's GPU, with this Python's torch, or else with the one that wheelkiln tests with."""
+    python = Path(sys.executable)
+    if not importlib.util.find_spec("torch"):
+        setting = PythonVersion.parse("3.12"), TorchVersion.parse("2.11.0"), CudaVersion.parse("13.0")
+        python = torch_environment(*setting, Host.create().downloader).executable
     return subprocess.call([python, Path(__file__).with_name("attention.py"), *wheels])
 
 

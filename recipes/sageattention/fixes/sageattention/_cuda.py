@@ -63,7 +63,7 @@ def is_traced(q: Any, k: Any, v: Any) -> bool:
 def for_the_like(q: Any, k: Any, v: Any, *settings: Any) -> Run:
     """`attend` for tensors with these shapes, strides, types and devices, with its arithmetic done once."""
     how, device = Settings._make(settings), q.get_device()
-    is_plain = q.size(3) % 64 == 0 and not how.return_lse and all(map(_has_aligned_rows, (q, k, v)))
+    is_plain = q.size(3) % 64 == 0 and not how.return_lse and all(map(has_aligned_rows, (q, k, v)))
     run = _planned(q, k, v, how) if is_plain else None
 
     def attend_alike(q: Any, k: Any, v: Any) -> Any:
@@ -219,14 +219,19 @@ def _readable(x: torch.Tensor) -> torch.Tensor:
     """Copies a view that 16-byte loads would fault on."""
     if (size := x.size(3)) % 8:
         return torch.nn.functional.pad(x, (0, -size % 8)).contiguous()
-    if not _has_aligned_rows(x) or x.data_ptr() % 16:
-        return x.clone(memory_format=torch.contiguous_format)
-    return x
+    return x if has_aligned_rows(x) and not x.data_ptr() % 16 else copied(x)
 
 
-def _has_aligned_rows(x: torch.Tensor) -> bool:
+def has_aligned_rows(x: torch.Tensor) -> bool:
+    """Whether each token's values follow one another, from a multiple of 16 bytes into the storage."""
     strides = x.stride()
-    return strides[3] == 1 and (strides[0] | strides[1] | strides[2]) % 8 == 0
+    if len(strides) not in (3, 4) or strides[-1] != 1 or strides[0] % 8 or strides[1] % 8 or strides[-2] % 8:
+        return False
+    return torch.compiler.is_compiling() or x.storage_offset() % 8 == 0
+
+
+def copied(x: torch.Tensor) -> torch.Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _undo_scale(output: torch.Tensor, channels: torch.Tensor, smooth_v: bool) -> None:

@@ -297,14 +297,9 @@ def _without_hidden_keys(k: Any, v: Any, mask: Any, tokens: int, heads: int) -> 
 
 def _aligned(x: torch.Tensor, tokens: int) -> torch.Tensor:
     """Copies a view that the kernels' 16-byte loads would fault on."""
-    strides, size = x.stride(), x.size(-1)
-    if strides[-1] == 1:
-        if size % 64:
-            return x  # it is about to be padded, which copies it
-        misaligned = strides[0] % 8 or strides[1] % 8 or strides[-2] % 8 or strides[tokens] < size
-        if not misaligned and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0):
-            return x
-    return x.clone(memory_format=torch.contiguous_format)
+    if x.size(-1) % 64 and x.stride(-1) == 1:
+        return x  # it is about to be padded, which copies it
+    return x if _cuda.has_aligned_rows(x) and x.stride(tokens) >= x.size(-1) else _cuda.copied(x)
 
 
 def _scaled(v: torch.Tensor, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:

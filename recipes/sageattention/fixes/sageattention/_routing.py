@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ._cuda import copied, has_aligned_rows
+
 # With SAGEATTENTION_ROUTING=0, the kernels take every call that they can.
 ENABLED = os.environ.get("SAGEATTENTION_ROUTING", "").strip().lower() not in ("0", "false", "no", "off")
 
@@ -18,9 +20,8 @@ ENABLED = os.environ.get("SAGEATTENTION_ROUTING", "").strip().lower() not in ("0
 # faster. The kernel test measures a row for any GPU. torch for Windows has a slower SDPA, for which nothing
 # has been measured.
 FASTER_FROM: dict[int, dict[int, int]] = {90: {64: 4608, 128: 3072}} if sys.platform == "linux" else {}
-FEWEST_SCORES = (
-    2**28
-)  # in a whole call; with fewer, the time goes to launches and to the last, half-empty wave of blocks
+# In a whole call. With fewer, the time goes to launches and to the last, half-empty wave of blocks.
+FEWEST_SCORES = 2**28
 
 # Not looked up in torch.nn.functional, where programs put `sageattn` itself.
 _sdpa = torch._C._nn.scaled_dot_product_attention
@@ -52,8 +53,10 @@ def routed_to_sdpa(
         mask = q.new_zeros(mask.shape).masked_fill_(~(mask | blind), -torch.inf)
     elif mask is not None and mask.is_floating_point():
         mask, _ = bias_as(q.dtype, mask)
-    dropout = options.get("dropout_p") or 0.0
-    output = _sdpa(_aligned(q), _aligned(k), _aligned(v), mask, dropout, bool(is_causal), scale=scale)
+    # SDPA's kernels fault on a view whose rows do not start on 16 bytes.
+    if not (has_aligned_rows(q) and has_aligned_rows(k) and has_aligned_rows(v)):
+        q, k, v = (x if has_aligned_rows(x) else copied(x) for x in (q, k, v))
+    output = _sdpa(q, k, v, mask, options.get("dropout_p") or 0.0, bool(is_causal), scale=scale)
     if blind is not None:
         output = output.masked_fill(blind, 0)
     return output if by_head else output.transpose(-3, -2).contiguous()  # as callers expect of Sage
@@ -65,12 +68,3 @@ def bias_as(dtype: torch.dtype, bias: torch.Tensor) -> tuple[torch.Tensor, torch
         return bias.to(dtype), None
     shift = bias.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
     return (bias.float() - shift).to(dtype), shift
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """SDPA's kernels fault on a view whose rows do not start on 16 bytes."""
-    strides = x.stride()
-    if len(strides) == 4 and strides[3] == 1 and not (strides[0] % 8 or strides[1] % 8 or strides[2] % 8):  # noqa: SIM102
-        if torch.compiler.is_compiling() or x.storage_offset() % 8 == 0:
-            return x
-    return x.clone(memory_format=torch.contiguous_format)
