@@ -57,7 +57,7 @@ def side_by_side(calls: dict, turn: float = 0.05) -> dict[str, float]:
 
 
 def kernels_of(call) -> dict[str, float]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
         seconds(call, 2)
     events = (event for event in trace.key_averages() if event.device_time_total)
     return {
@@ -105,8 +105,9 @@ def calls_on(shape: tuple[int, ...], sage, others: dict) -> dict:
 
     calls = {
         "sdpa": lambda: sdpa(*by_head),
-        "sageattn": lambda: sage.sageattn(q, k, v, "NHD"),
-        "sageattn on sdpa's views": lambda: sage.sageattn(*by_head),
+        "sageattn": lambda: sage.sageattn(*by_head),
+        "sdpa, NHD": lambda: sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2),
+        "sageattn, NHD": lambda: sage.sageattn(q, k, v, "NHD"),
         "unrouted": unrouted,
     }
     if torch.cuda.get_device_capability() == (9, 0) and queries == keys >= BOUND_FROM:

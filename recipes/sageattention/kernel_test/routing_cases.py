@@ -12,7 +12,7 @@ from accuracy import reference
 from backends import AUTO, DEVICE, DIRECT, TRITON, needs_triton
 from inputs import normal
 from runtime_cases import milliseconds
-from sageattention import _routing
+from sageattention import _guards, _routing
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 
@@ -21,6 +21,7 @@ def routing(monkeypatch):
     """Turns it on, and lists the calls that were routed."""
     calls, real = [], _routing.routed_to_sdpa
     monkeypatch.setattr(_routing, "ENABLED", True)
+    monkeypatch.setattr(_guards, "_seen", {})
     monkeypatch.setattr(_routing, "routed_to_sdpa", lambda *args: calls.append(args) or real(*args))
     return calls
 
@@ -61,11 +62,23 @@ def test_only_sageattn_is_routed_and_only_by_the_table(routing, monkeypatch):
     assert len(routing) == 4
 
 
-def test_later_calls_of_one_kind_get_their_own_answers(check):
-    """`sageattn` keeps what it worked out for the first. The last one's rows do not start on 16 bytes."""
-    for seed, offset in enumerate((0, 8, 1)):
-        q, k, v = (x.new_empty(x.numel() + offset)[offset:].view(x.shape).copy_(x) for x in normal(seed=seed))
-        check(AUTO, AUTO(q, k, v), reference(q, k, v)[0])
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_later_calls_of_one_kind_get_their_own_answers(is_routed, layout, routing, monkeypatch, check):
+    """`sageattn` keeps what it worked out for the first. The third one's rows do not start on 16 bytes."""
+    monkeypatch.setattr(_routing, "sdpa_is_faster", lambda *_: is_routed)
+    calls = (
+        (0, torch.float16),
+        (8, torch.float16),
+        (1, torch.float16),
+        (0, torch.bfloat16),
+        (0, torch.bfloat16),
+    )
+    for seed, (offset, dtype) in enumerate(calls):
+        tensors = (x if layout == "HND" else x.transpose(1, 2) for x in normal(seed=seed, dtype=dtype))
+        q, k, v = (x.new_empty(x.numel() + offset)[offset:].view(x.shape).copy_(x) for x in tensors)
+        check(AUTO, AUTO(q, k, v, tensor_layout=layout), reference(q, k, v, layout)[0])
+    assert len(routing) == len(calls) * is_routed
 
 
 @pytest.mark.parametrize("backend", [AUTO, *DIRECT])

@@ -8,6 +8,8 @@ import importlib
 from typing import Any, Callable, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from . import _prepass
 
@@ -57,23 +59,36 @@ def attend(q: Any, k: Any, v: Any, *settings: Any) -> Any:
 
 def is_traced(q: Any, k: Any, v: Any) -> bool:
     """A subclass may have no memory of its own, and only an operator unwraps it."""
-    return torch.compiler.is_compiling() or not type(q) is type(k) is type(v) is torch.Tensor
+    return is_compiling() or not type(q) is type(k) is type(v) is torch.Tensor
 
 
-def for_the_like(q: Any, k: Any, v: Any, *settings: Any) -> Run:
-    """`attend` for tensors with these shapes, strides, types and devices, with its arithmetic done once."""
-    how, device = Settings._make(settings), q.get_device()
-    is_plain = q.size(3) % 64 == 0 and not how.return_lse and all(map(has_aligned_rows, (q, k, v)))
-    run = _planned(q, k, v, how) if is_plain else None
+def needs_gradient(q: Any, k: Any, v: Any, mask: Any = None) -> bool:
+    if forward_ad._current_level >= 0:  # a tensor with a tangent does not say so
+        return True
+    asks = q.requires_grad or k.requires_grad or v.requires_grad or (mask is not None and mask.requires_grad)
+    return asks and torch.is_grad_enabled()
+
+
+def for_the_like(q: Any, k: Any, v: Any, *settings: Any) -> Run | None:
+    """`attend` for a later call with these strides and these shapes of Q and K, if it is a plain one.
+
+    The result checks all else itself, and gives None for a call that differs.
+    """
+    how, device, dtype, shape = Settings._make(settings), q.get_device(), q.dtype, v.shape
+    if q.size(3) % 64 or how.return_lse or not all(map(has_aligned_rows, (q, k, v))):
+        return None
+    run = _planned(q, k, v, how)
 
     def attend_alike(q: Any, k: Any, v: Any) -> Any:
         if (
-            run is None
-            or torch.compiler.is_compiling()  # it may take up this function after giving up on the caller
-            or device != torch._C._cuda_getDevice()
+            is_compiling()  # it may take up this function after giving up on the caller
+            or not dtype is q.dtype is k.dtype is v.dtype
+            or not device == k.get_device() == v.get_device() == torch._C._cuda_getDevice()
+            or v.shape != shape
+            or needs_gradient(q, k, v)
             or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16
         ):
-            return attend(q, k, v, *settings)
+            return None
         return run(q, k, v)[0]
 
     return attend_alike
@@ -99,7 +114,7 @@ class Call:
         queries, keys, q_at, k_at, v_at = q.shape, k.shape, q.stride(), k.stride(), v.stride()
         batch, size, heads, tokens = queries[0], queries[3], keys[head], keys[token]
         self.sizes = batch, queries[head], queries[token], heads, tokens, size, 64 if size <= 64 else 128
-        self.device, self.shape = q.get_device(), tuple(queries)
+        self.device, self.shape, self.is_dense = q.get_device(), tuple(queries), q.is_contiguous()
         self.of_q = q_at[0], q_at[head], q_at[token], queries[head]
         self.of_k = k_at[0], k_at[head], k_at[token], heads, tokens
         self.of_v = v_at[0], v_at[head], v_at[token], heads, tokens
@@ -137,14 +152,14 @@ def _with_our_kernel(call: Call, how: Settings) -> Run:
     launch = launcher("90a", "qk_int8_sv_f8_attn")
 
     def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
-        space = q.new_empty(space_bytes, dtype=torch.uint8)
+        space = q.new_empty(space_bytes // 2)  # torch parses keywords slowly
         stream, start, q_start = torch._C._cuda_getCurrentRawStream(device), space.data_ptr(), q.data_ptr()
         k_scale, channels = start + k_scale_at, start + channels_at
         _prepass.run(
             device, stream, q_start, *call.of_q, 0, k.data_ptr(), *call.of_k, v.data_ptr(), *call.of_v,
             0, 0, 0, 0, 0, start, k_scale, 7, 1, 4 * tiles, start, channels, *to_prepare,
         )  # fmt: skip
-        output = torch.empty_like(q, memory_format=torch.contiguous_format)
+        output = torch.empty_like(q) if call.is_dense else q.new_empty(call.shape)
         lse = q.new_empty((batch, q_heads, queries), dtype=torch.float32) if how.return_lse else None
         launch(
             device, stream, q_start, *call.of_q, queries, output.data_ptr(), *strides,
@@ -227,7 +242,7 @@ def has_aligned_rows(x: torch.Tensor) -> bool:
     strides = x.stride()
     if len(strides) not in (3, 4) or strides[-1] != 1 or strides[0] % 8 or strides[1] % 8 or strides[-2] % 8:
         return False
-    return torch.compiler.is_compiling() or x.storage_offset() % 8 == 0
+    return is_compiling() or x.storage_offset() % 8 == 0
 
 
 def copied(x: torch.Tensor) -> torch.Tensor:

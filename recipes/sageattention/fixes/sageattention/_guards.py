@@ -43,7 +43,7 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 _SCALES = (float, type(None))  # a tensor could change under the same key
 _default_modes: dict[int, str] = {}  # by module
 # A model repeats a few kinds of call, and checking each anew would double the time spent in Python.
-_seen: dict[Any, _cuda.Run] = {}
+_seen: dict[Any, _cuda.Run | None] = {}
 
 
 def guard(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,26 +96,34 @@ def _automatic(core: dict[str, Any]) -> Callable[..., Any]:
         return_lse: bool = False,
         **options: Any,
     ):
+        scale, is_masked, kind = sm_scale, False, None
+        if options:
+            scale = options.get("scale") if sm_scale is None else sm_scale
+            is_masked = options.get("attn_mask") is not None
+        is_causal, return_lse = bool(is_causal), bool(return_lse)
+        is_plain = not (is_masked or options.get("dropout_p") or _cuda.is_traced(q, k, v))
+        if is_plain and isinstance(scale, _SCALES):
+            kind = (
+                q.shape, k.shape, q.stride(), k.stride(), v.stride(), q.get_device(),
+                tensor_layout, is_causal, scale, return_lse, _routing.ENABLED,
+            )  # fmt: skip
+            if (again := _seen.get(kind)) and (result := again(q, k, v)) is not None:
+                return result
         if not q.is_cuda:
             raise ValueError(f"sageattn needs CUDA tensors, and q is on {q.device}")
         (tokens, heads), sm = _axes(tensor_layout), _sm_of(q)
-        by_head, scale = heads == 1, options.get("scale") if sm_scale is None else sm_scale
+        by_head = heads == 1
         if sm not in DEFAULTS:
             raise ValueError(f"SageAttention has no kernel for sm{sm}")
         # Tokens share their scales, so the kernels could not keep what a mask hides from the result.
-        is_masked = options.get("attn_mask") is not None
         if not return_lse and (
             is_masked
             or q.dim() != 4
             or (_routing.ENABLED and (is_causal or _routing.sdpa_is_faster(sm, q, k, by_head)))
         ):
+            if kind:
+                _remember(kind, _routing.for_the_like(q, k, v, by_head, is_causal, scale))
             return _routing.routed_to_sdpa(q, k, v, by_head, is_causal, scale, options)
-        kind = None
-        is_plain = not (is_masked or options.get("dropout_p") or _cuda.is_traced(q, k, v))
-        if is_plain and isinstance(scale, _SCALES):
-            kind = _kind_of(q, k, v), by_head, bool(is_causal), scale, bool(return_lse)
-            if attend := _seen.get(kind):
-                return attend(q, k, v)
         if problem := _problem(q, k, v, tokens, heads, scale, options):
             if return_lse:
                 raise problem[0](f"sageattn with return_lse: {problem[1]}")
@@ -126,31 +134,28 @@ def _automatic(core: dict[str, Any]) -> Callable[..., Any]:
         module, per_thread = DEFAULTS[sm]
         _check_built("sageattn", module, sm, core)
         scale = q.size(3) ** -0.5 if scale is None else float(scale)
-        settings = per_thread, by_head, bool(is_causal), scale, True, False, bool(return_lse)
-        if kind is None:
-            return _cuda.attend(q, k, v, module, _default_modes[module], *settings)
-        if len(_seen) >= KINDS_KEPT:
-            _seen.clear()
-        attend = _seen[kind] = _cuda.for_the_like(q, k, v, module, _default_modes[module], *settings)
-        return attend(q, k, v)
+        settings = (
+            module,
+            _default_modes[module],
+            per_thread,
+            by_head,
+            is_causal,
+            scale,
+            True,
+            False,
+            return_lse,
+        )
+        if kind:
+            _remember(kind, _cuda.for_the_like(q, k, v, *settings))
+        return _cuda.attend(q, k, v, *settings)
 
     return sageattn
 
 
-def _kind_of(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Any, ...]:
-    """All that `_problem` and `_cuda.for_the_like` read of the tensors."""
-    return (
-        q.shape, q.stride(), q.dtype, q.device, k.shape, k.stride(), k.dtype, k.device,
-        v.shape, v.stride(), v.dtype, v.device,
-        _needs_gradient(q, k, v),
-    )  # fmt: skip
-
-
-def _needs_gradient(q: Any, k: Any, v: Any, mask: Any = None) -> bool:
-    if torch.autograd.forward_ad._current_level >= 0:  # a tensor with a tangent does not say so
-        return True
-    asks = q.requires_grad or k.requires_grad or v.requires_grad or (mask is not None and mask.requires_grad)
-    return asks and torch.is_grad_enabled()
+def _remember(kind: Any, again: _cuda.Run | None) -> None:
+    if len(_seen) >= KINDS_KEPT:
+        _seen.clear()
+    _seen[kind] = again
 
 
 def _on_cuda(name: str, module: int, core: dict[str, Any], q: Any, k: Any, v: Any, options: Options) -> Any:
@@ -211,7 +216,7 @@ def _problem(
     q: Any, k: Any, v: Any, tokens: int, heads: int, scale: Any, options: Options
 ) -> tuple[type[Exception], str] | None:
     """Why no kernel can take this call."""
-    if _needs_gradient(q, k, v, options.get("attn_mask")):
+    if _cuda.needs_gradient(q, k, v, options.get("attn_mask")):
         return NotImplementedError, "it gives no gradient; call sageattn, or use torch.no_grad()"
     if options.get("dropout_p"):
         return NotImplementedError, "it has no dropout, so dropout_p must be 0"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ._cuda import copied, has_aligned_rows
+from ._cuda import Run, copied, has_aligned_rows
 
 # With SAGEATTENTION_ROUTING=0, the kernels take every call that they can.
 ENABLED = os.environ.get("SAGEATTENTION_ROUTING", "").strip().lower() not in ("0", "false", "no", "off")
@@ -37,12 +37,34 @@ def sdpa_is_faster(sm: int, q: torch.Tensor, k: torch.Tensor, by_head: bool) -> 
     return queries[0] * queries[1] * queries[2] * keys < FEWEST_SCORES
 
 
+def for_the_like(q: Any, k: Any, v: Any, by_head: bool, is_causal: bool, scale: Any) -> Run | None:
+    """As `_cuda.for_the_like`, for a call that SDPA can take as it is."""
+    heads = 1 if by_head else 2
+    if not q.dim() == k.dim() == v.dim() == 4 or q.size(heads) != k.size(heads):
+        return None
+
+    def route_alike(q: Any, k: Any, v: Any) -> Any:
+        if (q.storage_offset() | k.storage_offset() | v.storage_offset()) % 8:
+            return None
+        return routed_to_sdpa(q, k, v, by_head, is_causal, scale, None)
+
+    return route_alike if all(map(has_aligned_rows, (q, k, v))) else None
+
+
 def routed_to_sdpa(
-    q: Any, k: Any, v: Any, by_head: bool, is_causal: bool, scale: Any, options: dict[str, Any]
+    q: Any, k: Any, v: Any, by_head: bool, is_causal: bool, scale: Any, options: dict[str, Any] | None
 ) -> Any:
-    """`wheelkiln watch` counts the calls of this function."""
+    """`wheelkiln watch` counts the calls of this function. `options` is None for a plain call."""
     if not by_head:
         q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+    if options is not None:
+        output = _guarded_sdpa(q, k, v, is_causal, scale, options)
+    else:
+        output = _sdpa(q, k, v, None, 0.0, is_causal, scale=scale)
+    return output if by_head else output.transpose(-3, -2).contiguous()  # as callers expect of Sage
+
+
+def _guarded_sdpa(q: Any, k: Any, v: Any, is_causal: bool, scale: Any, options: dict[str, Any]) -> Any:
     if q.dim() > 3 and (heads := q.shape[-3]) > k.shape[-3] > 0 and heads % k.size(-3) == 0:
         # Not all of SDPA's kernels take grouped heads, and its last resort needs memory for every score.
         k, v = (x.repeat_interleave(heads // x.size(-3), -3) for x in (k, v))
@@ -56,10 +78,8 @@ def routed_to_sdpa(
     # SDPA's kernels fault on a view whose rows do not start on 16 bytes.
     if not (has_aligned_rows(q) and has_aligned_rows(k) and has_aligned_rows(v)):
         q, k, v = (x if has_aligned_rows(x) else copied(x) for x in (q, k, v))
-    output = _sdpa(q, k, v, mask, options.get("dropout_p") or 0.0, bool(is_causal), scale=scale)
-    if blind is not None:
-        output = output.masked_fill(blind, 0)
-    return output if by_head else output.transpose(-3, -2).contiguous()  # as callers expect of Sage
+    output = _sdpa(q, k, v, mask, options.get("dropout_p") or 0.0, is_causal, scale=scale)
+    return output if blind is None else output.masked_fill(blind, 0)
 
 
 def bias_as(dtype: torch.dtype, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
