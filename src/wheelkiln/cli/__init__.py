@@ -21,6 +21,8 @@ from wheelkiln.system.errors import KilnError
 # Only the module of the command that was asked for is imported.
 COMMANDS = {
     "init": {"init": "write a matrix and a noxfile, from this machine or from teammates' profiles"},
+    "new": {"new": "write a recipe for an sdist, a git repository or a folder, by running its setup.py"},
+    "check": {"check": "say whether a package goes through the bridge, without building it"},
     "plan": {"plan": "show cells, builds and exclusions, without the network"},
     "build": {"build": "build, check and publish the matrix's wheels"},
     "checking": {
