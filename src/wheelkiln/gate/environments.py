@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from wheelkiln.client.requirements import plain
 from wheelkiln.config.recipe import Recipe
 from wheelkiln.fetch.download import Downloader
 from wheelkiln.gate.candidate import Candidate, requirements_of
@@ -25,6 +26,9 @@ from wheelkiln.system.files import copy_atomic, digest_of, load_table
 if TYPE_CHECKING:
     from wheelkiln.toolchains.emulators import Emulator
     from wheelkiln.toolchains.environments import TorchEnvironment
+
+# The extra of our wheels that holds what could make an installer replace torch. The tests get it.
+TORCH_EXTRA = "with-torch"
 
 
 class Setting(NamedTuple):
@@ -179,23 +183,34 @@ def _extras(
     downloader: Downloader,
 ) -> list[Path]:
     """Folders with what the environment lacks."""
+    from wheelkiln.toolchains.beside_torch import Site, install_beside, search_path
     from wheelkiln.toolchains.environments import pins_published_apart
     from wheelkiln.toolchains.pythons import provide_python
     from wheelkiln.toolchains.uv import NoSuchPackage
 
-    def installed(missing: Sequence[str]) -> Path:
-        native = found if platform == THIS_PLATFORM else provide_python(setting.python, downloader)
-        return _installed(missing, native.executable, str(setting.python), downloader, platform)
+    def python() -> Path:
+        return (found if platform == THIS_PLATFORM else provide_python(setting.python, downloader)).executable
 
-    site, pinned = found.torch_dir.parent, pins_published_apart(setting.torch, platform, downloader.cache)
-    required = _missing(requirements, setting, platform, site, downloader)
-    folders = [installed(required)] if required else []
-    wanted = [Requirement(name) for name in pinned if name not in unused]
-    for pin in _missing(wanted, setting, platform, site, downloader):
+    def install(folder: Path) -> None:
+        with downloader.reporter.step(f"Install {', '.join(others)} for the tests"):
+            install_beside(site, folder, others, python(), downloader, platform=platform, without=pinned)
+
+    site = Site(found.torch_dir.parent)
+    pinned = pins_published_apart(setting.torch, platform, downloader.cache)
+    missing = [each for each in _applying(requirements, setting, platform) if not site.meets(each)]
+    required = {canonicalize_name(each.name) for each in missing}
+    others = sorted({plain(each) for each in missing if canonicalize_name(each.name) not in pinned})
+    folders = []
+    if others:
+        key = digest_of([others, str(setting.python), platform, site.torch])[:16]
+        folders += search_path(downloader.cache.entry("test-packages", key, install))
+    for name, pin in pinned.items():
+        if site.meets(Requirement(name)) or (name in unused and name not in required):
+            continue
         try:
-            folders += [] if pin in required else [installed([pin])]
+            folders.append(_installed([pin], python(), str(setting.python), downloader, platform))
         except KilnError as error:
-            if not (isinstance(error, NoSuchPackage) or downloader.offline):
+            if name in required or not (isinstance(error, NoSuchPackage) or downloader.offline):
                 raise
             downloader.reporter.warn(f"There is no {pin} for {setting}, so the tests go without it.")
     return folders
@@ -229,36 +244,31 @@ def _installed(
     )
 
 
-def _missing(
-    requirements: Sequence[Requirement],
-    setting: Setting,
-    platform: Platform,
-    site: Path,
-    downloader: Downloader,
-) -> list[str]:
-    """A package counts under its folder's name too, which is how a fork stands in for it."""
-    from wheelkiln.toolchains.environments import pins_published_apart
-
-    pinned = pins_published_apart(setting.torch, platform, downloader.cache)
-    present = {canonicalize_name(path.name.partition("-")[0]) for path in site.glob("*")}
+def _applying(requirements: Sequence[Requirement], setting: Setting, platform: Platform) -> list[Requirement]:
     python = str(setting.python).removesuffix("t")
-    markers = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+    markers = {"python_version": python, "python_full_version": f"{python}.0"}
     if platform == Platform.WINDOWS:
         markers |= {"os_name": "nt", "sys_platform": "win32", "platform_machine": "AMD64"}
     else:
         markers |= {"os_name": "posix", "sys_platform": "linux", "platform_machine": platform.machine}
     markers["platform_system"] = platform.system.title()
     return [
-        pinned.get(canonicalize_name(requirement.name)) or str(requirement).partition(";")[0].strip()
-        for requirement in requirements
-        if canonicalize_name(requirement.name) not in present
-        and (not requirement.marker or requirement.marker.evaluate(markers))
+        each
+        for each in requirements
+        if not each.marker or any(each.marker.evaluate(markers | {"extra": e}) for e in ("", TORCH_EXTRA))
     ]
 
 
-def fetch(recipe: Recipe, cells: Sequence[Cell], downloader: Downloader, *, every_cell: bool = False) -> None:
-    """Caches what `examine` will download, before the wheel exists."""
-    requirements = requirements_of(recipe, recipe.requires)
+def fetch(
+    recipe: Recipe,
+    cells: Sequence[Cell],
+    downloader: Downloader,
+    *,
+    every_cell: bool = False,
+    declared: Sequence[str] | None = None,
+) -> None:
+    """Caches what `examine` will download, before the wheel exists. It may declare more than its recipe."""
+    requirements = requirements_of(recipe, recipe.requires if declared is None else declared)
     for setting in to_test(cells, every_cell):
         platform = cells[0].os
         unused = () if platform == THIS_PLATFORM else recipe.optional_needs  # an emulator tests no kernel

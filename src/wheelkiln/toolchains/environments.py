@@ -23,7 +23,7 @@ from wheelkiln.toolchains.pythons import pinned_python, provide_python
 from wheelkiln.toolchains.uv import NoSuchPackage, PrivateRequirements, run_uv
 
 _BESIDE_TORCH = ("numpy", "setuptools")
-_UV_PLATFORMS = {Platform.WINDOWS: "x86_64-pc-windows-msvc", Platform.LINUX_AARCH64: "aarch64-manylinux_2_28"}
+UV_PLATFORMS = {Platform.WINDOWS: "x86_64-pc-windows-msvc", Platform.LINUX_AARCH64: "aarch64-manylinux_2_28"}
 _FIRST_WITH_CUDA_ON_ARM = TorchVersion(2, 11, 0)  # of PyPI's wheels
 
 KIND = "envs"
@@ -305,7 +305,7 @@ def platform_options(platform: Platform) -> list[str]:
     """What makes uv choose another platform's wheels."""
     if platform == THIS_PLATFORM:
         return []
-    return ["--python-platform", _UV_PLATFORMS[platform], "--only-binary=:all:"]
+    return ["--python-platform", UV_PLATFORMS[platform], "--only-binary=:all:"]
 
 
 def interpreter(environment: Path) -> Path:
