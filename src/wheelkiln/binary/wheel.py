@@ -119,6 +119,11 @@ class Wheel:
         modules = [binary for binary in self.binaries.values() if binary.python_modules]
         return bool(modules) and all(map(self.stray_libraries, modules))
 
+    @cached_property
+    def loaded_libraries(self) -> frozenset[str | None]:
+        """The members that its recipe built to be loaded, not imported."""
+        return frozenset(map(self.member_of, self.provenance.libraries if self.provenance else ()))
+
     def member_of(self, module: str) -> str | None:
         """The native file behind a dotted module name."""
         pattern = re.compile(re.escape(module.replace(".", "/")) + r"(\.[\w-]+)?\.(so|pyd)")

@@ -158,10 +158,14 @@ def guard_files(
             changes[f"{package}/{_GUARD_MODULE}.py"] = (
                 _CHECK.read_text(encoding="utf-8").encode() + call.encode()
             )
+        elif name.endswith(".py") and not rest and provenance.builder == "cmake":  # of `python-files`
+            guard = f"{_GUARD_MODULE}_{name.removesuffix('.py')}"
+            changes[name] = _importing_guard(read(name), f"import {guard}")
+            changes[f"{guard}.py"] = _CHECK.read_text(encoding="utf-8").encode() + call.encode()
     return changes
 
 
-def _importing_guard(source: bytes) -> bytes:
+def _importing_guard(source: bytes, statement: str = f"from . import {_GUARD_MODULE}") -> bytes:
     """The import goes before the first statement that does anything."""
     lines = source.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
     statements, readable = _readable_start(lines)
@@ -170,7 +174,7 @@ def _importing_guard(source: bytes) -> bytes:
     at = min(node.lineno for node in (first, *decorators) if node) - 1 if first else readable
     head = b"".join(lines[:at])
     head += b"\n" if head and not head.endswith((b"\n", b"\r")) else b""
-    return head + f"from . import {_GUARD_MODULE}\n".encode() + b"".join(lines[at:])
+    return head + f"{statement}\n".encode() + b"".join(lines[at:])
 
 
 def _readable_start(lines: list[bytes]) -> tuple[list[ast.stmt], int]:

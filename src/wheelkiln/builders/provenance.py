@@ -8,7 +8,7 @@ from typing import Any
 
 from wheelkiln import __version__
 from wheelkiln.builders.job import BuildJob
-from wheelkiln.config.recipe import Pin, Recipe
+from wheelkiln.config.recipe import Compile, Module, Pin, Recipe
 from wheelkiln.fetch import sources
 from wheelkiln.model.axes import THIS_PLATFORM
 from wheelkiln.model.cells import Build
@@ -20,6 +20,11 @@ from wheelkiln.toolchains import Linked
 
 _PACKAGE = Path(__file__).parents[1]
 _SWITCH = re.compile(r"(?i)on|off|true|false|yes|no|\d{0,3}|\{\w+\}")
+# A recipe that does not use these keys keeps its digests, and with them its revisions and its failures.
+_ONLY_IF_SET = {
+    Compile: ("python_files", "cxx_flags", "msvc_flags", "libraries"),
+    Module: ("library", "include", "nvcc_flags", "cxx_flags", "msvc_flags", "libraries"),
+}
 
 SBOM_FILE = "sboms/wheelkiln.cdx.json"
 
@@ -33,8 +38,8 @@ def provenance_of(build: Build, recipe: Recipe, pin: Pin, prepared: sources.Prep
     bridge = [digest_of_folder(f"bridge/{part}") for part in parts if build.builder == "cmake"]
     if build.builder == "cmake":
         settings: list[object] = [
-            recipe.compile.model_dump(),
-            [(p.module.name, p.module.files, p.module.defines, p.module.driver_functions) for p in plans],
+            _stated(recipe.compile),
+            [_how_compiled(p.module) for p in plans],
             [[(str(front), list(map(str, cubins))) for front, cubins in p.passes.items()] for p in plans],
             bridge,
         ]
@@ -53,6 +58,7 @@ def provenance_of(build: Build, recipe: Recipe, pin: Pin, prepared: sources.Prep
         sms=sms,
         subchannel=build.subchannel,
         modules={p.module.name: ModuleRecord(p.sms, [str(cubin) for cubin in p.cubins]) for p in plans},
+        libraries=[p.module.name for p in plans if p.module.library],
         edits=list(prepared.edits),
         cross=build.os != THIS_PLATFORM,
         inputs=digest_of([build.source, prepared.digest, route, build.torch, build.cuda, sms, settings]),
@@ -118,9 +124,19 @@ def _settings_for_any_sm(build: Build, recipe: Recipe, pin: Pin) -> list[object]
         return [_without_secrets(part) for part in _backend_settings(recipe, pin)]
     modules = recipe.modules_of(build.source, build.version)
     return [
-        recipe.compile.model_dump(),
-        [module.model_dump(exclude={"reason", "seconds"}) for module in modules],
+        _stated(recipe.compile),
+        [_stated(module, "reason", "seconds", "options") for module in modules],
     ]
+
+
+def _stated(table: Compile | Module, *without: str) -> dict[str, Any]:
+    unused = {key for key in _ONLY_IF_SET[type(table)] if not getattr(table, key)}
+    return table.model_dump(exclude={*unused, *without})
+
+
+def _how_compiled(module: Module) -> list[object]:
+    more = {key: value for key in _ONLY_IF_SET[Module] if (value := getattr(module, key))}
+    return [module.name, module.files, module.defines, module.driver_functions, *([more] if more else [])]
 
 
 def _backend_settings(recipe: Recipe, pin: Pin) -> list[dict[str, Any]]:

@@ -112,6 +112,34 @@ def _public(flag: str) -> str:
     return flag
 
 
+def _host_flag(flag: str) -> str:
+    if not re.fullmatch(r"[\w+=,./:@-]+", flag, re.ASCII):
+        raise ValueError(
+            f"{flag!r} is not one plain word, and nvcc hands these flags to a shell. Give each word an "
+            "item of its own, and put macros in `defines` and folders in `include`."
+        )
+    if re.fullmatch(r"-m(arch|cpu)=native", flag):
+        raise ValueError(
+            f"with {flag} the wheel would crash on other processors than the builder's. Remove it."
+        )
+    return flag
+
+
+def _source_file(name: str) -> str:
+    if re.search(r"[*?]", name) and not re.search(r"\.[\w+]+$", name):
+        raise ValueError(
+            f"{name!r} does not say which kind of file it takes. End a glob in an extension, as in "
+            '"csrc/**/*.cu".'
+        )
+    return name
+
+
+def _python_file(name: str) -> str:
+    if not re.fullmatch(r"(.*/)?(?!__init__\.)[^\W\d]\w*\.py", name):
+        raise ValueError(f'{name!r} is not a module such as "tool.py". A folder belongs in `packages`.')
+    return name
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -154,6 +182,14 @@ Define = Annotated[
     AfterValidator(_public),
 ]
 Flag = Annotated[str, AfterValidator(_public)]
+HostFlag = Annotated[Flag, AfterValidator(_host_flag)]
+SourceFile = Annotated[InnerPath, AfterValidator(_source_file)]
+PythonFile = Annotated[InnerPath, AfterValidator(_python_file)]
+Library = Annotated[str, parsed(matching(r"\w[\w+.-]*", 'a name like "cublas", with no folder and no -l'))]
+Release = Annotated[str, parsed(matching(r"[\w.-]+\s*==\s*[\w.+!]+", 'a release like "name==1.0"'))]
+Option = Annotated[
+    str, parsed(matching(r"[a-z][a-z0-9]{0,31}", "one word of letters and digits", lower=True))
+]
 Format = Annotated[int, WithJsonSchema({"const": 1})]
 
 

@@ -11,10 +11,13 @@ from wheelkiln.config import reading as f
 from wheelkiln.config.reading import Table
 from wheelkiln.model import compat
 from wheelkiln.model.axes import Arch, Platform, TorchVersion, release_of, within
+from wheelkiln.model.wheelnames import Claims, read_label
 from wheelkiln.system.errors import suggest
 from wheelkiln.system.files import read_text
 
 SCRIPT_LIMIT = 64 << 10  # every client reads it with the index's catalog
+
+FULL = "full"  # where options are listed, the wheel that has everything
 
 Word = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
@@ -106,6 +109,23 @@ class MsvcNeed(Table):
     reason: str = Field(description="Why others will not do.")
 
 
+class Input(Table):
+    """Files from a second download on your package index, such as the headers of a library."""
+
+    wheel: f.Release | None = Field(default=None, description="`name==version`, to take them from a wheel.")
+    sdist: f.Release | None = Field(default=None, description="`name==version`, to take them from an sdist.")
+    sha256: f.Sha256 = Field(description="The hash of that file. Among several wheels, it chooses one.")
+    layout: dict[f.InnerPath, f.InnerPath] = Field(
+        min_length=1, description="Each file or folder to take from it, and where it goes in the tree."
+    )
+
+    @model_validator(mode="after")
+    def _is_one_file(self) -> Self:
+        if bool(self.wheel) == bool(self.sdist):
+            raise ValueError("give exactly one of wheel and sdist.")
+        return self
+
+
 class Source(Table):
     """Where the code comes from, and how it is arranged into the tree that the modules refer to."""
 
@@ -138,6 +158,9 @@ class Source(Table):
         description="Each file or folder to take from the source, and where it goes in the tree. Default: "
         "everything.",
     )
+    inputs: dict[f.Name, Input] = Field(
+        default={}, description="More downloads, whose files are added to the tree before the overlay."
+    )
     overlay: tuple[f.InnerPath, ...] = Field(
         default=(), description="Folders of the recipe, copied over the tree."
     )
@@ -155,9 +178,18 @@ class Source(Table):
         return self
 
 
+class Option(Table):
+    """A wheel with less in it, which says so in its version."""
+
+    summary: str = Field(min_length=1, description="What it has and what it lacks, in one line.")
+
+
 class Scoped(Table):
     sources: tuple[f.Name, ...] = Field(default=(), description="Only for these sources. Default: all.")
     versions: f.Range | None = Field(default=None, description="Only for these versions of the package.")
+    options: tuple[f.Option, ...] = Field(
+        default=(), description='Only with these options, where "full" stands for none. Default: always.'
+    )
 
     def applies_to(self, source: str, version: str) -> bool:
         return (not self.sources or source in self.sources) and within(version, self.versions)
@@ -197,10 +229,22 @@ class CudaFloor(Table):
 
 class Module(Scoped):
     name: f.Identifier = Field(description="The dotted name by which it is imported.")
-    files: tuple[f.InnerPath, ...] = Field(
+    files: tuple[f.SourceFile, ...] = Field(
         min_length=1,
-        description="Its C++ and CUDA files in the tree. A name may hold no `;`, `$<` or lone bracket.",
+        description="Its C++ and CUDA files in the tree, or globs such as `csrc/**/*.cu`. A name may hold "
+        "no `;`, `$<` or lone bracket.",
     )
+    library: bool = Field(
+        default=False,
+        description="It is not imported: Python loads it with `torch.ops.load_library` or ctypes.",
+    )
+    include: tuple[f.InnerPath, ...] = Field(
+        default=(), description="Its own folders of headers, searched before those of [compile]."
+    )
+    nvcc_flags: tuple[f.Flag, ...] = Field(default=(), description="Added to those of [compile].")
+    cxx_flags: tuple[f.HostFlag, ...] = Field(default=(), description="Added to those of [compile].")
+    msvc_flags: tuple[f.HostFlag, ...] = Field(default=(), description="Added to those of [compile].")
+    libraries: tuple[f.Library, ...] = Field(default=(), description="Added to those of [compile].")
     defines: tuple[f.Define, ...] = Field(
         default=(), description="Macros for this module, each `NAME` or `NAME=value`."
     )
@@ -242,6 +286,7 @@ class Module(Scoped):
 
     @property
     def has_kernels(self) -> bool:
+        """Known without the tree, as a glob ends in its extension and must match a file."""
         return any(file.endswith(".cu") for file in self.files)
 
 
@@ -250,6 +295,9 @@ class Compile(Table):
 
     packages: tuple[f.InnerPath, ...] = Field(
         default=(), description="The Python packages in the tree that go into the wheel."
+    )
+    python_files: tuple[f.PythonFile, ...] = Field(
+        default=(), description="Single .py files in the tree that go into the wheel as top-level modules."
     )
     include: tuple[f.InnerPath, ...] = Field(
         default=(), description="Folders of the tree in which to look for headers."
@@ -260,9 +308,23 @@ class Compile(Table):
     nvcc_flags: tuple[f.Flag, ...] = Field(
         default=(), description="More flags for nvcc. It also gets those that torch's own builder gives it."
     )
+    cxx_flags: tuple[f.HostFlag, ...] = Field(
+        default=(), description="More flags for GCC and clang, also where nvcc runs them."
+    )
+    msvc_flags: tuple[f.HostFlag, ...] = Field(
+        default=(), description="More flags for MSVC, also where nvcc runs it."
+    )
+    libraries: tuple[f.Library, ...] = Field(
+        default=(), description='Libraries of the system or the CUDA toolkit to link, such as "cublas".'
+    )
     current_stream: bool = Field(
         default=False, description="Give torch's current stream to each `<<<...>>>` launch that names none."
     )
+
+    @model_validator(mode="after")
+    def _has_one_file_for_a_module(self) -> Self:
+        f.refuse_twins({file: file.rpartition("/")[2] for file in self.python_files})
+        return self
 
 
 class Backend(Table):
@@ -300,6 +362,10 @@ class Checks(Table):
     )
     kernel_test: f.InnerPath | None = Field(
         default=None, description="A pytest file in the recipe's folder that needs a GPU."
+    )
+    from_source: dict[f.InnerPath, f.InnerPath] = Field(
+        default={},
+        description="Files of the source tree to put beside the kernel test, each with its name there.",
     )
     launches: f.InnerPath | None = Field(
         default=None, description="A script that calls every launcher, for `wheelkiln launches`."
@@ -397,6 +463,9 @@ class Recipe(Table):
     sources: dict[f.Name, Source] = Field(
         default={}, description="Where the code can be had. The first source is the default."
     )
+    options: dict[f.Option, Option] = Field(
+        default={}, description="Smaller wheels that a matrix or `--option` can ask for."
+    )
     edits: tuple[Edit, ...] = Field(default=(), description="Changes to the source, applied in this order.")
     excludes: tuple[Exclusion, ...] = Field(default=(), description="Cells that are not built.")
     modules: tuple[Module, ...] = Field(
@@ -412,6 +481,7 @@ class Recipe(Table):
     )
 
     _folder: Path = PrivateAttr(Path())
+    _option: str = PrivateAttr("")
     _pinned_past_table: Mapping[TorchVersion, str] = PrivateAttr({})
 
     @model_validator(mode="after")
@@ -425,6 +495,21 @@ class Recipe(Table):
             raise ValueError(f"there is no source {name!r}. {suggest(name, self.sources)}")
         if self.torch_pins and not self.follows_torch:
             raise ValueError("`torch-pins` needs `follows-torch = true`.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_usable_options(self) -> Self:
+        for name in self.options:
+            if name in (FULL, "exact", "kiln") or read_label(name) != Claims():
+                raise ValueError(
+                    f"options: {name!r} already means something in a wheel's version. Rename it."
+                )
+        known = [*self.options, FULL]
+        named = {name for scoped in (*self.edits, *self.excludes, *self.modules) for name in scoped.options}
+        for name in named - set(known):
+            raise ValueError(f"there is no option {name!r}. {suggest(name, known)}")
+        if self.options and any(source.builder == "adopt" for source in self.sources.values()):
+            raise ValueError("an adopted wheel has no options. Give them a recipe of their own.")
         return self
 
     @model_validator(mode="after")
@@ -449,6 +534,30 @@ class Recipe(Table):
     @property
     def path(self) -> Path:
         return self._folder / "recipe.toml"
+
+    @property
+    def option(self) -> str:
+        """The one that was chosen. Empty for the full wheel."""
+        return self._option
+
+    def with_option(self, option: str) -> Self:
+        """The same recipe, whose `modules_of`, `edits_of` and `exclusions` are those of that option."""
+        recipe = self.model_copy()
+        recipe._option = "" if option == FULL else option
+        return recipe
+
+    def _is_chosen(self, scoped: Scoped) -> bool:
+        return not scoped.options or (self._option or FULL) in scoped.options
+
+    @property
+    def exclusions(self) -> list[Exclusion]:
+        return list(filter(self._is_chosen, self.excludes))
+
+    @property
+    def given_flags(self) -> list[str]:
+        """For any compiler and any module."""
+        tables: list[Compile | Module] = [self.compile, *self.modules]
+        return [flag for own in tables for flag in (*own.nvcc_flags, *own.cxx_flags, *own.msvc_flags)]
 
     @property
     def sms(self) -> list[int]:
@@ -502,13 +611,13 @@ class Recipe(Table):
         return recipe
 
     def modules_of(self, source: str, version: str) -> list[Module]:
-        return [module for module in self.modules if module.applies_to(source, version)]
+        return [m for m in self.modules if m.applies_to(source, version) and self._is_chosen(m)]
 
     def inputs_of(self, source: str, pin: Pin) -> dict[str, Download]:
         return self.backend.inputs | pin.inputs if self.sources[source].builder == "backend" else {}
 
     def edits_of(self, source: str, version: str) -> list[Edit]:
-        return [edit for edit in self.edits if edit.applies_to(source, version)]
+        return [edit for edit in self.edits if edit.applies_to(source, version) and self._is_chosen(edit)]
 
     def for_clients(self) -> dict[str, Any]:
         """The JSON that `model.traits` reads: the keys written in [client], and what the rest implies."""
@@ -554,7 +663,8 @@ class Recipe(Table):
     def _needed_modules(self, client: Client) -> list[dict[str, Any]]:
         """An installed wheel does not say which source it is from, so only what all of them build counts."""
         built = [name for name, source in self.sources.items() if source.builder == "cmake"]
-        needed = []
+        every = {*self.options, FULL}
+        needed: list[dict[str, Any]] = []
         for module in self.modules:
             sources = {
                 s for other in self.modules if other.name == module.name for s in other.sources or built
@@ -562,7 +672,12 @@ class Recipe(Table):
             foreign = client.modules.get(module.name, ForeignModule())
             needed_by = module.needed_by if foreign.needed_by is None else foreign.needed_by
             floor = foreign.min_cuda or (module.min_cuda and module.min_cuda.version)
-            if sources.issuperset(built) and needed_by != ():
+            options = {
+                o for other in self.modules if other.name == module.name for o in other.options or every
+            }
+            is_repeat = any(module.options and need["name"] == module.name for need in needed)
+            is_always_imported = sources.issuperset(built) and options == every and not module.library
+            if is_always_imported and needed_by != () and not is_repeat:
                 need = {"name": module.name, "sms": list(needed_by or module.sms)}
                 needed.append({**need, "versions": module.versions or "", "min_cuda": str(floor or "")})
         return needed

@@ -220,9 +220,9 @@ def _named(recipe: Recipe, source: str, pin: Pin) -> Iterator[str]:
     for edit in recipe.edits_of(source, pin.version):
         yield from edit.file
     if table.builder == "cmake":
-        yield from (*recipe.compile.packages, *recipe.compile.include)
+        yield from (*recipe.compile.packages, *recipe.compile.python_files, *recipe.compile.include)
         for module in recipe.modules_of(source, pin.version):
-            yield from module.files
+            yield from (*module.files, *module.include)
     else:
         yield from (str(PurePosixPath(pin.project, name)) for name in ("setup.py", "pyproject.toml"))
 

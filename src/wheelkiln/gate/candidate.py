@@ -99,13 +99,16 @@ class Candidate:
         with WheelFile(self.wheel) as wheel:
             wheel.unpack(root)
         names = [*_modules_under(root), *(provenance.modules if provenance else ())]
+        libraries = {name: _file_of(name, root) for name in (provenance.libraries if provenance else ())}
         listed = {name: list(attributes) for name, attributes in self.recipe.checks.names.items()}
         requirements = self.requirements()
         requires = [requirement.name for requirement in requirements if not requirement.marker]
         return Assignment(
             filename=self.wheel.name,
             sha256=self.sha256,
-            modules={name: listed.get(name, []) for name in sorted({*names, *listed})},
+            modules={
+                name: listed.get(name, []) for name in sorted({*names, *listed}) if name not in libraries
+            },
             requires=requires,
             import_test=self.recipe.checks.import_test,
             kernel_test=self.recipe.checks.kernel_test,
@@ -114,6 +117,7 @@ class Candidate:
             audience=audience_of(self.wheel),
             declared=_floors(requirements),
             compiles=self._compiles(requires),
+            libraries=libraries,
         )
 
     def _compiles(self, requires: Collection[str]) -> bool:
@@ -175,6 +179,13 @@ def _modules_under(root: Path) -> Iterable[str]:
         # Only a bare .so can be a plain library.
         if all(map(str.isidentifier, parts)) and (suffix != "so" or name in read_binary(path).python_modules):
             yield ".".join(parts)
+
+
+def _file_of(library: str, root: Path) -> str:
+    """Its path in the wheel. If the wheel lacks it, the load fails under that name."""
+    stem = library.replace(".", "/")
+    found = (path for suffix in ("so", "pyd") for path in root.glob(f"{stem}.*{suffix}"))
+    return next((path.relative_to(root).as_posix() for path in found), stem)
 
 
 def files_of_tests(recipe: Recipe) -> dict[str, Path]:

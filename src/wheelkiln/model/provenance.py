@@ -55,9 +55,13 @@ class Provenance:
     cross: bool = False  # its host code was compiled on Linux for another platform
     inputs: str = ""  # a digest of all that decides the revision; the same on every OS
     code: str = ""  # a digest of the source and its settings alone; the same for all SMs and toolkits
+    # Released clients ignore a new key here, and refuse one in a module's record.
+    libraries: list[str] = field(default_factory=list)  # the modules that are loaded, never imported
+    option: str = ""  # the recipe's, if it has less in it than the full wheel
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        stated = {k: value for k, value in asdict(self).items() if value or k not in ("libraries", "option")}
+        return {"format": FORMAT, **stated}
 
     @classmethod
     def from_json(cls, document: dict[str, Any], origin: object) -> Provenance:

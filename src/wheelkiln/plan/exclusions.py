@@ -9,6 +9,7 @@ from wheelkiln.model import compat
 from wheelkiln.model.axes import Abi, CudaVersion, Platform, PythonVersion, TorchVersion, within
 from wheelkiln.model.cells import Cell
 from wheelkiln.model.wheelnames import installs_on
+from wheelkiln.plan import libraries
 from wheelkiln.plan.recipes import Choice, can_build, is_needed_by, wanted_version
 
 _FIRST_FREE_THREADED = PythonVersion(3, 13, True)
@@ -88,7 +89,9 @@ def lacks_follower(
 
 def excluded_by_recipe(recipe: Recipe, cell: Cell, source: str, version: str | None) -> str | None:
     rules = (
-        rule for rule in recipe.excludes if _describes(rule, cell) and rule.applies_to(source, version or "")
+        rule
+        for rule in recipe.exclusions
+        if _describes(rule, cell) and rule.applies_to(source, version or "")
     )
     return next((rule.reason for rule in rules if version or not rule.versions), None)
 
@@ -119,6 +122,16 @@ def beyond_source(recipe: Recipe, cell: Cell, choice: Choice) -> str | None:
         return f'{name} is built by its own backend, against one torch; use abi = "exact"'
     if cell.abi == "stable" and (cell.python.free_threaded or cell.python < compat.stable_python()):
         return f'a stable wheel (abi3) does not run on Python {cell.python}; use abi = "exact"'
+    return _tied_to_one_cuda(recipe, choice) if cell.abi == "stable" and source.builder == "cmake" else None
+
+
+def _tied_to_one_cuda(recipe: Recipe, choice: Choice) -> str | None:
+    for module in recipe.modules_of(choice.source, choice.pin.version):
+        if tied := libraries.of_toolkit(libraries.named_for(recipe, module)):
+            return (
+                f"{module.name} links {' and '.join(tied)}, which each CUDA has its own version of; "
+                'use abi = "exact", or take what it never calls out of `libraries`'
+            )
     return None
 
 

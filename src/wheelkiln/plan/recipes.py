@@ -8,6 +8,7 @@ from wheelkiln.config.recipe import Module, Pin, Recipe
 from wheelkiln.model import compat
 from wheelkiln.model.axes import Arch, CudaVersion, Platform, TorchVersion, within
 from wheelkiln.model.cells import Build
+from wheelkiln.plan import libraries
 from wheelkiln.system.errors import InputError, suggest
 from wheelkiln.system.files import digest_of, file_name
 
@@ -27,7 +28,7 @@ def address(pin: Pin) -> str:
 def misfit(recipe: Recipe, source: str, pin: Pin) -> str:
     """A name for this recipe's edits not matching this pin. Other edits, or another pin, have another."""
     edits = [edit.model_dump() for edit in recipe.edits_of(source, pin.version)]
-    shape = recipe.sources[source].model_dump(include={"layout", "overlay", "builder"})
+    shape = recipe.sources[source].model_dump(include={"layout", "inputs", "overlay", "builder"})
     tree = [recipe.folder, source, address(pin), pin.submodules, shape, recipe.compile.current_stream]
     return MISFIT + digest_of([tree, edits])[:24]
 
@@ -110,6 +111,7 @@ def _completed(recipe: Recipe, package: Package, source: str, pin: Pin) -> Pin:
 def check_request(project: Project, name: str) -> None:
     """Refuse a version, commit or folder that no allowed source can honour."""
     recipe, package = project.recipes[name], project.matrix.packages[name]
+    libraries.check(recipe)
     where = f"{project.path}: packages.{name}"
     pins = [pin for source in package.sources for pin in recipe.sources[source].pins]
     if (package.commit or package.git) and not any(pin.git for pin in pins):
@@ -117,7 +119,7 @@ def check_request(project: Project, name: str) -> None:
     if package.folder and all(pin.wheels for pin in pins):
         raise InputError(f"{where}: `folder` needs a source that is compiled.", "List one in `sources`.")
     known = list(dict.fromkeys(version for pin in pins for version in (*pin.serves, pin.version)))
-    explained = any(rule.versions and within(package.version, rule.versions) for rule in recipe.excludes)
+    explained = any(rule.versions and within(package.version, rule.versions) for rule in recipe.exclusions)
     if package.version not in (None, *known) and not (package.commit or package.folder or explained):
         raise InputError(
             f"{where}.version: {package.version} is not pinned by {' or '.join(package.sources)}.",
@@ -129,6 +131,7 @@ class ModulePlan(NamedTuple):
     module: Module
     sms: list[int]
     passes: dict[Arch, list[Arch]]  # a front-end pass -> the cubins assembled from it
+    uses_cuda: bool = True
 
     @property
     def cubins(self) -> list[Arch]:
@@ -152,7 +155,7 @@ def plan_modules(recipe: Recipe, build: Build) -> list[ModulePlan]:
             plans.append(
                 ModulePlan(module, sms, _passes(module, _with_peers(module, sms, build)))
                 if module.has_kernels
-                else ModulePlan(module, [], {})
+                else ModulePlan(module, [], {}, libraries.uses_cuda(recipe, module))
             )
     return plans
 

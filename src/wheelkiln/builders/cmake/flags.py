@@ -12,9 +12,10 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from wheelkiln.builders.job import BuildJob
-from wheelkiln.config.recipe import Recipe
+from wheelkiln.config.recipe import Module, Recipe
 from wheelkiln.model import compat
 from wheelkiln.model.cells import Build
+from wheelkiln.plan import libraries as named_libraries
 from wheelkiln.plan.recipes import ModulePlan
 from wheelkiln.system import children
 from wheelkiln.toolchains import Toolchain
@@ -36,6 +37,8 @@ _AS_TORCH_DOES = (
 )
 # They change no object, and would keep the headers of an -isystem folder out of its key.
 _SHORTEN_THE_REPORT = ("-MMD", "--generate-nonsystem-dependencies-with-compile")
+# nvcc has its own option for the standard, and torch's builder gives OpenMP to C++ files alone.
+_NOT_BEHIND_NVCC = ("-std=", "--std=", "/std:", "-std:", "-fopenmp", "/openmp", "-openmp")
 _TORCH_LIBRARIES = {
     "bridge": ((), ()),
     "libtorch": (("torch_cpu",), ("torch_cuda",)),
@@ -82,33 +85,54 @@ class Flags:
         return self.toolchain.family == "msvc"
 
     @property
+    def _is_cross(self) -> bool:
+        return self.toolchain.family == "clang"
+
+    @property
     def _standard(self) -> int:
         return compat.release_of_torch(self.build.torch).cxx_standard if self.build.torch else 17
 
-    def include_folders(self, uses_python: bool) -> list[str]:
+    def given(self, module: Module, is_cuda: bool) -> list[str]:
+        """The recipe's own flags for one kind of file."""
+        common = self.recipe.compile
+        host = (
+            [*common.msvc_flags, *module.msvc_flags]
+            if self._is_msvc
+            else [*common.cxx_flags, *module.cxx_flags]
+        )
+        if not is_cuda:  # a cross build has no OpenMP runtime, so its loops run on one thread
+            return [flag for flag in host if not (self._is_cross and flag.startswith("-fopenmp"))]
+        behind = [flag.replace(",", "\\,") for flag in host if not flag.startswith(_NOT_BEHIND_NVCC)]
+        own = [*(f"-Xcompiler={flag}" for flag in behind), *common.nvcc_flags, *module.nvcc_flags]
+        return [flag for flag in own if flag not in _SHORTEN_THE_REPORT]
+
+    def include_folders(self, uses_python: bool, module: Module | None = None) -> list[str]:
         """Inside the project, in the order that they are searched."""
         folders = [] if uses_python else [f"no-python/{'exact' if self.binding == 'exact' else 'stable'}"]
-        folders += [f"tree/{folder}" for folder in self.recipe.compile.include]
+        own = module.include if module else ()
+        folders += [f"tree/{folder}" for folder in (*own, *self.recipe.compile.include)]
         return [*folders, *(["bridge/include"] if self.binding == "bridge" else []), "bridge/shared"]
 
-    def cxx(self, with_cuda: bool, prelude: str | None) -> list[str]:
+    def cxx(self, with_cuda: bool, prelude: str | None, module: Module | None = None) -> list[str]:
+        """Without a `module` the file is the bridge's, which takes none of the recipe's flags."""
         language = (
             [f"/std:c++{self._standard}", "/O2"] if self._is_msvc else [f"-std=c++{self._standard}", "-O3"]
         )
         forced = self._forced_include("/FI" if self._is_msvc else "--include=", prelude)
-        return [*language, *self._host(), *self._preprocessor(True, with_cuda), *forced]
+        given = self.given(module, is_cuda=False) if module else []
+        return [*language, *self._host(module), *self._preprocessor(True, with_cuda, module), *forced, *given]
 
     def nvcc(self, module: ModulePlan, file: str, uses_python: bool, prelude: str | None) -> list[str]:
         plain_name = re.sub(r"[^A-Za-z0-9_./-]", "_", file)
         return [
             f"-std=c++{self._standard}",
             "-O3",
-            *(f"-Xcompiler={flag}" for flag in self._host()),
+            *(f"-Xcompiler={flag}" for flag in self._host(module.module)),
             *self.toolchain.nvcc_flags,
             *_AS_TORCH_DOES,
-            *self._preprocessor(uses_python, with_cuda=True),
+            *self._preprocessor(uses_python, with_cuda=True, module=module.module),
             *self._forced_include("--pre-include=", prelude),
-            *(flag for flag in self.recipe.compile.nvcc_flags if flag not in _SHORTEN_THE_REPORT),
+            *self.given(module.module, is_cuda=True),
             *(
                 f"--generate-code=arch={front},code={cubin}"
                 for front, all_ in module.passes.items()
@@ -134,16 +158,17 @@ class Flags:
             return [f"-I../{folder}", option + name]
         return [f"{option}../{prelude}"] if prelude else []
 
-    def _host(self) -> list[str]:
+    def _host(self, module: Module | None) -> list[str]:
         for_torch = self.toolchain.torch_cxx_flags if self.build.torch else ()
         if self._is_msvc:
             # Without libtorch, a static runtime leaves no msvcp140.dll to go wrong.
             own = ["/Brepro", "/MT" if self.binding == "bridge" else "/MD"]
         else:
-            own = ["-fPIC", "-fvisibility=hidden"] if self.build.os.system == "linux" else []
+            hidden = [] if module and module.library else ["-fvisibility=hidden"]  # ctypes needs the C names
+            own = ["-fPIC", *hidden] if self.build.os.system == "linux" else []
         return list(dict.fromkeys([*own, *self.toolchain.cxx_flags, *for_torch]))
 
-    def _preprocessor(self, uses_python: bool, with_cuda: bool) -> list[str]:
+    def _preprocessor(self, uses_python: bool, with_cuda: bool, module: Module | None) -> list[str]:
         build = self.build
         defines = [_VARIANT_DEFINE[self.binding], *([] if with_cuda else ["WHEELKILN_NO_CUDA"])]
         if uses_python and build.abi3:
@@ -162,20 +187,30 @@ class Flags:
             )
         return [
             *(f"-D{define}" for define in defines),
-            *(f"-I../{f}" for f in self.include_folders(uses_python)),
+            *(f"-I../{f}" for f in self.include_folders(uses_python, module)),
         ]
 
     def link(self, module: ModulePlan) -> list[str]:
         """Options and libraries, in the order that follows the objects."""
-        with_cuda = module.module.has_kernels
+        with_cuda = module.uses_cuda
         always, for_cuda = _TORCH_LIBRARIES[self.binding]
         libraries = [*always, *(for_cuda if with_cuda else ())]
-        if self.toolchain.family == "clang":  # the cross builder adds the CUDA runtime
+        named = named_libraries.named_for(self.recipe, module.module)
+        if self.toolchain.family == "gcc" and "-fopenmp" in self.given(module.module, is_cuda=False):
+            named.append("gomp")
+        libraries += (
+            name
+            for name in named_libraries.to_link(named, self.build.os)
+            if not (self._is_cross and name == "gomp")
+        )
+        if self._is_cross:  # the cross builder adds the CUDA runtime
             with_cuda = False
         if with_cuda:
             libraries.append("cudart" if self.binding == "exact" else "cudart_static")
         outside = self.externals
         folders = [outside.torch_libs, *(outside.cuda_libs if with_cuda else ())]
+        if named_libraries.of_toolkit(named) and not self._is_msvc:
+            folders += self._stub_folders()
         if self.build.os == "windows":
             python = self.build.python
             libraries.append("python3" if self.build.abi3 else python.tag.replace("cp", "python"))
@@ -186,12 +221,22 @@ class Flags:
             return ["/MANIFEST:NO", *self.toolchain.link_flags, *found]
         return ["-s", *self._gnu_link(module, searched, libraries), *self.toolchain.link_flags]
 
+    def _stub_folders(self) -> list[PurePath]:
+        """The toolkit's libraries without their code, which torch brings. They lie beside their headers."""
+        return [folder.parent / "lib" / "stubs" for folder in self.toolchain.cuda_include_dirs]
+
     def _gnu_link(self, module: ModulePlan, searched: Iterable[str], libraries: Iterable[str]) -> list[str]:
         found = [*(f"-L{folder}" for folder in searched), *(f"-l{name}" for name in libraries)]
-        if self.build.os.system == "windows":
-            return found
+        is_library = module.module.library
+        if self.build.os.system == "windows":  # as with MSVC, a library exports only what it marks
+            return ["-Wl,--exclude-all-symbols", *found] if is_library else found
         # Hidden visibility alone still exports the standard library's templates.
-        return ["-Wl,--version-script=../exports.map", "-Wl,--as-needed", *found, "-ldl", "-lrt", "-lpthread"]
+        exports = (
+            ["-Wl,--version-script=../library.map", "-Wl,--exclude-libs=ALL"]
+            if is_library
+            else ["-Wl,--version-script=../exports.map"]
+        )
+        return [*exports, "-Wl,--as-needed", *found, "-ldl", "-lrt", "-lpthread"]
 
     def suffix(self) -> str:
         python = self.build.python

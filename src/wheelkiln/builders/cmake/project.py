@@ -46,16 +46,25 @@ def write_project(
                 f"{flags.recipe.path}: compile.packages: {package} is not a folder of the source.",
                 "Correct it, or the source's `layout`.",
             )
+    for file in flags.recipe.compile.python_files:
+        if not (tree / file).is_file():
+            raise InputError(
+                f"{flags.recipe.path}: compile.python-files: {file} is not in the source.",
+                "Correct it, or the source's `layout`.",
+            )
     units = [unit for unit in units_of(modules) if unit.key not in cached]
     write_sources(folder, tree, units)
-    write_atomic(folder / "CMakeLists.txt", _cmake_lists(units, modules if link else ()))
+    write_atomic(
+        folder / "CMakeLists.txt",
+        _cmake_lists(units, modules if link else (), flags.recipe.compile.python_files),
+    )
     write_atomic(folder / "pyproject.toml", _pyproject(flags))
 
 
 def write_sources(folder: Path, tree: Path, units: Iterable[Unit]) -> None:
     for name, origin in project_folders(tree).items():
         shutil.copytree(origin, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".gitignore"))
-    for name in ("wheelkiln.cmake", "exports.map", "launcher.py"):
+    for name in ("wheelkiln.cmake", "exports.map", "library.map", "launcher.py"):
         shutil.copyfile(TEMPLATE / name, folder / name)
     for unit in units:
         if unit.prelude:
@@ -77,12 +86,27 @@ def _call(function: str, *arguments: str) -> str:
     return f"{function}(\n" + "".join(f"  {argument}\n" for argument in arguments) + ")"
 
 
-def _cmake_lists(units: Sequence[Unit], modules: Sequence[LinkedModule]) -> str:
+def _options(flags: Sequence[str]) -> list[str]:
+    """CMake drops a repeated option, even the second `-Xptxas` of two, unless they come as one line."""
+    if len(set(flags)) == len(flags):
+        return list(map(literal, flags))
+    for flag in flags:
+        literal(flag)
+    return [literal("SHELL:" + " ".join(re.sub(r"""([\s\\"'])""", r"\\\1", flag) for flag in flags))]
+
+
+def _cmake_lists(
+    units: Sequence[Unit], modules: Sequence[LinkedModule], python_files: Sequence[str] = ()
+) -> str:
     lines = [
         "cmake_minimum_required(VERSION 3.26...4.0)",
         f"project(wheel LANGUAGES CXX{' CUDA' if any(unit.is_cuda for unit in units) else ''})",
         "include(wheelkiln.cmake)",
-        *(_call("wheelkiln_object", unit.target, *map(literal, (unit.file, *unit.flags))) for unit in units),
+        *(
+            _call("wheelkiln_object", unit.target, literal(unit.file), *_options(unit.flags))
+            for unit in units
+        ),
+        *(_call("install", "FILES", literal(f"tree/{file}"), "DESTINATION .") for file in python_files),
     ]
     for number, module in enumerate(modules):
         objects = ["OBJECTS", *(unit.target for unit in module.units)]

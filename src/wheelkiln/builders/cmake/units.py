@@ -20,7 +20,9 @@ from wheelkiln.system.files import digest_of
 
 _NOT_COPIED = frozenset(("__pycache__", ".gitignore"))
 
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:[<"]([^>"\n]+)[>"]|(\S))', re.MULTILINE)
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:[<"]([^>"\n]+)[>"]|(\S+))', re.MULTILINE)
+_DEFINE = re.compile(rb"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]*(.*)", re.MULTILINE)
+_HEADER = re.compile(rb'[<"]([^>"]+)[>"]')
 _COMMENT = re.compile(rb"/\*.*?\*/", re.DOTALL)
 _PYTHON_API = re.compile(rb"\bpy::|\bpybind11::|\bPYBIND11_|\bPy[A-Z_]\w*|<pybind11/")
 
@@ -33,6 +35,7 @@ _BEFORE_A_PATH = re.compile(r"^(-I|/I(?=[A-Z]:|\.)|-B|-i(system|quote|dirafter|n
 TEMPLATE = Path(__file__).with_name("template")
 BRIDGE = Path(__file__).parents[2] / "bridge"
 _BRIDGE_SOURCE = "bridge/src/bridge.cpp"
+_MODULE_NAME = "TORCH_EXTENSION_NAME"
 # Raise this when wheelkiln.cmake changes what reaches a compiler.
 _OBJECT_FORMAT = 2
 
@@ -46,6 +49,7 @@ class Unit:
     seconds: float  # a guess, for the order of work
     gigabytes: float
     uses_python: bool
+    given: tuple[str, ...] = ()  # those of its flags that are the recipe's
 
     @property
     def is_cuda(self) -> bool:
@@ -70,13 +74,16 @@ class LinkedModule:
 
 
 def lay_out(flags: Flags, tree: Path | None) -> list[LinkedModule]:
-    """Without a tree, the commands are right but the keys mean nothing."""
+    """Without a tree, the commands are right but the keys mean nothing, and a glob stands for its files."""
     files = ProjectFiles(project_folders(tree)) if tree else None
     modules = []
+    first_user: dict[str, str] = {}  # of each file, a module's name
     for plan in plan_modules(flags.recipe, flags.build):
-        names = [f"tree/{file}" for file in plan.module.files]
+        names = _sources_of(flags, plan, files)
         names += [_BRIDGE_SOURCE] if flags.binding == "bridge" else []
-        units = tuple(_unit(flags, plan, name, files) for name in names)
+        units = tuple(
+            _unit(flags, plan, name, files, first_user.setdefault(name, plan.module.name)) for name in names
+        )
         file = plan.module.name.replace(".", "/") + flags.suffix()
         modules.append(LinkedModule(plan, units, tuple(flags.link(plan)), file))
     return modules
@@ -90,22 +97,43 @@ def prelude_path(text: str | None) -> str | None:
     return f"preludes/{digest_of(text)[:10]}.h" if text else None
 
 
-def _unit(flags: Flags, plan: ModulePlan, file: str, files: ProjectFiles | None) -> Unit:
-    if files and file not in files:
-        raise InputError(
-            f"{flags.recipe.path}: {plan.module.name}: {file.removeprefix('tree/')} is not in the source.",
-            "Correct `files`, or the source's `layout`.",
-        )
-    is_cuda = file.endswith(".cu")
+def _sources_of(flags: Flags, plan: ModulePlan, files: ProjectFiles | None) -> list[str]:
+    """In the recipe's order, a glob's by name, and each once."""
+    names: list[str] = []
+    for written in plan.module.files:
+        name = f"tree/{written}"
+        found = [name] if not files or name in files else files.matching(name)
+        if not found:
+            fault = "matches no file of" if re.search(r"[*?]", written) else "is not in"
+            raise InputError(
+                f"{flags.recipe.path}: {plan.module.name}: {written} {fault} the source.",
+                "Correct `files`, or the source's `layout`.",
+            )
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def _unit(flags: Flags, plan: ModulePlan, file: str, files: ProjectFiles | None, first_user: str) -> Unit:
+    is_cuda, is_ours = file.endswith(".cu"), not file.startswith("tree/")
+    given = [] if is_ours else flags.given(plan.module, is_cuda)
+    named = [posixpath.normpath(f"build/{path}") for path in paths_in(given)]
+    search = [*flags.include_folders(True, plan.module), *named]
+    defines = [*flags.recipe.compile.defines, *plan.module.defines]
+    macros = "".join(f"#define {text.replace('=', ' ', 1)}\n" for text in defines)
+    macros += "".join(f"#define {flag[2:].replace('=', ' ', 1)}\n" for flag in given if flag[:2] == "-D")
     # A kernel file that never touches Python is compiled without it, so all Pythons share its object.
-    given = [posixpath.normpath(f"build/{path}") for path in paths_in(flags.recipe.compile.nvcc_flags)]
-    search = [*flags.include_folders(True), *given]
-    uses_python = not is_cuda or bool(files and needs_python_headers(files, file, search))
-    prelude = None if file == _BRIDGE_SOURCE else _prelude(flags, plan, file, uses_python)
+    uses_python = not is_cuda or bool(files and needs_python_headers(files, file, search, macros))
+    # Likewise, modules share the object of a file that never asks which of them it is in.
+    name = plan.module.name
+    if files and not is_ours and name != first_user and _MODULE_NAME not in macros:
+        reached = _closure(files, [file, *(path for path in named if path in files)], search, macros)
+        if not any(_MODULE_NAME.encode() in files.content(each) for each in reached if each[:5] == "tree/"):
+            name = first_user
+    prelude = None if is_ours else _prelude(flags, plan, file, name if uses_python else None)
     if is_cuda:
         own = flags.nvcc(plan, file, uses_python, prelude_path(prelude))
     else:
-        own = flags.cxx(plan.module.has_kernels, prelude_path(prelude))
+        own = flags.cxx(plan.uses_cuda, prelude_path(prelude), None if is_ours else plan.module)
     build = flags.build
     inputs = {
         "format": _OBJECT_FORMAT,
@@ -126,14 +154,15 @@ def _unit(flags: Flags, plan: ModulePlan, file: str, files: ProjectFiles | None)
         seconds=_guess_seconds(plan, file) + (40 if with_torch else 0),
         gigabytes=3 if with_torch else 1,
         uses_python=uses_python,
+        given=tuple(given),
     )
 
 
-def _prelude(flags: Flags, plan: ModulePlan, file: str, uses_python: bool) -> str | None:
+def _prelude(flags: Flags, plan: ModulePlan, file: str, imported_as: str | None) -> str | None:
     """A recipe's defines go into a header, where no shell or CMake can misread them."""
     module, is_cuda = plan.module, file.endswith(".cu")
     defines = [*flags.recipe.compile.defines, *module.defines]
-    defines += [f"TORCH_EXTENSION_NAME={module.name.rpartition('.')[2]}"] if uses_python else []
+    defines += [f"{_MODULE_NAME}={imported_as.rpartition('.')[2]}"] if imported_as else []
     lines = [
         f"#define {name} {value if equals else 1}"
         for name, equals, value in (d.partition("=") for d in defines)
@@ -173,9 +202,16 @@ class ProjectFiles:
             self._by_file_name.setdefault(file_name(name), []).append(name)
         self.content = functools.cache(lambda name: self._paths[name].read_bytes())
         self.digest = functools.cache(self._digest)
+        self.included_by = functools.cache(self._included_by)
+        self.find = functools.cache(self._find)
 
     def __contains__(self, name: str) -> bool:
         return name in self._paths
+
+    def matching(self, glob: str) -> list[str]:
+        """`*` stays within a folder, and `**/` stands for any number of them."""
+        wanted = glob.split("/")
+        return [name for name in self.names if _matches(name.split("/"), wanted)]
 
     def namesakes(self, path: str) -> list[str]:
         """The files of that name, in any folder."""
@@ -195,8 +231,26 @@ class ProjectFiles:
             found.setdefault(path.stat().st_size, []).append(name)
         return found
 
+    def _included_by(self, name: str, search: tuple[str, ...]) -> set[str]:
+        folders = (posixpath.dirname(name), *search)
+        return {found for header in _scan(self.content(name)).headers for found in self.find(header, folders)}
+
+    def _find(self, header: str, folders: tuple[str, ...]) -> list[str]:
+        places = (posixpath.normpath(f"{folder}/{header}") for folder in folders)
+        return (
+            [found for place in places for found in self.in_any_case(place)] if self.namesakes(header) else []
+        )
+
     def _digest(self, name: str) -> str | None:
         return hashlib.sha256(self.content(name)).hexdigest() if name in self else None
+
+
+def _matches(parts: Sequence[str], wanted: Sequence[str]) -> bool:
+    if not (parts and wanted):
+        return not (parts or wanted)
+    if wanted[0] == "**":
+        return any(_matches(parts[skipped:], wanted[1:]) for skipped in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], wanted[0]) and _matches(parts[1:], wanted[1:])
 
 
 def file_name(path: str) -> str:
@@ -204,35 +258,73 @@ def file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2].lower()
 
 
-def needs_python_headers(files: ProjectFiles, source: str, search: Sequence[str]) -> bool:
+def needs_python_headers(files: ProjectFiles, source: str, search: Sequence[str], macros: str = "") -> bool:
     """A guess that only chooses flags. What an object depends on comes from the compiler."""
-    reached = _closure(files, source, search)
-    return any(_PYTHON_API.search(files.content(name)) for name in reached if name.startswith("tree/"))
+    reached = _closure(files, [source], search, macros)
+    return any(_scan(files.content(name)).uses_python for name in reached if name.startswith("tree/"))
 
 
-def _closure(files: ProjectFiles, source: str, search: Sequence[str]) -> set[str]:
-    found, pending = {source}, [source]
+def _closure(files: ProjectFiles, sources: Sequence[str], search: Sequence[str], macros: str) -> set[str]:
+    """All that `sources` may include. `macros` holds the #define lines that come before them."""
+    found, pending = set(sources), list(sources)
     while pending:
-        name = pending.pop()
-        headers = _includes(files.content(name))
-        if headers is None:
-            return set(files.names)
-        for header in headers:
-            for folder in (posixpath.dirname(name), *search):
-                fresh = set(files.in_any_case(posixpath.normpath(f"{folder}/{header}"))) - found
-                found |= fresh
-                pending += fresh
+        while pending:
+            fresh = files.included_by(pending.pop(), tuple(search)) - found
+            found |= fresh
+            pending += fresh
+        scans = {name: _scan(files.content(name)) for name in found}
+        texts = [macros.encode(), *map(files.content, found)]
+        for name, macro in ((name, macro) for name, scan in scans.items() for macro in scan.by_macro):
+            headers = _headers_named(macro, texts)
+            if headers is None:
+                return set(files.names)
+            folders = (posixpath.dirname(name), *search)
+            fresh = {each for header in headers for each in files.find(header, folders)} - found
+            found |= fresh
+            pending += fresh
     return found
 
 
-@functools.lru_cache(maxsize=4096)
-def _includes(text: bytes) -> set[str] | None:
-    """None when a macro names a header, which could then be any."""
-    text = text.replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf").replace(b"\\\n", b"")
-    matches = [*_INCLUDE.findall(text), *_INCLUDE.findall(_COMMENT.sub(b" ", text))]
-    if any(by_macro for header, by_macro in matches if by_macro != b"/"):
+def _headers_named(macro: bytes, texts: Sequence[bytes]) -> set[str] | None:
+    """By any definition in `texts`. With none, it is the toolchain's or unused. None: it could be any."""
+    if not re.fullmatch(rb"\w+", macro):
         return None
-    return {header.decode(errors="replace").replace("\\", "/") for header, _ in matches if header}
+    values = [value for text in texts for value in _definitions(text).get(macro, ())]
+    named = [_HEADER.match(value) for value in values]
+    return {_header_name(match[1]) for match in named if match} if all(named) else None
+
+
+@functools.lru_cache(maxsize=8192)
+def _definitions(text: bytes) -> dict[bytes, list[bytes]]:
+    found: dict[bytes, list[bytes]] = {}
+    for name, value in _DEFINE.findall(_spliced(text)):
+        found.setdefault(name, []).append(value)
+    return found
+
+
+class _Scan(NamedTuple):
+    headers: set[str]
+    by_macro: set[bytes]  # what follows each #include that names no header itself
+    uses_python: bool
+
+
+@functools.lru_cache(maxsize=8192)
+def _scan(text: bytes) -> _Scan:
+    spliced = _spliced(text)
+    matches = [*_INCLUDE.findall(spliced), *_INCLUDE.findall(_COMMENT.sub(b" ", spliced))]
+    return _Scan(
+        {_header_name(header) for header, _ in matches if header},
+        {macro for _, macro in matches if macro and not macro.startswith(b"/")},
+        bool(_PYTHON_API.search(text)),
+    )
+
+
+def _spliced(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf").replace(b"\\\n", b"")
+
+
+def _header_name(written: bytes) -> str:
+    return written.decode(errors="replace").replace("\\", "/")
 
 
 class Probes(NamedTuple):

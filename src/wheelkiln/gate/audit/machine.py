@@ -33,12 +33,13 @@ def check_libraries(wheel: Wheel) -> Iterator[Finding]:
     yield from _check_libstdcxx(wheel)
     for member, binary in wheel.binaries.items():
         # Plug-ins and tools that an import never loads cannot break it.
-        loaded = bool(binary.python_modules or binary.fatbins) or member in wheel.torch_uses
+        is_extension = bool(binary.python_modules) or member in wheel.loaded_libraries
+        loaded = is_extension or bool(binary.fatbins) or member in wheel.torch_uses
         level = hygiene(wheel) if loaded else "warning"
         yield from _check_rpath(member, binary, level)
         yield from _check_needed(wheel, member, binary, level)
         yield from _check_cuda_label(wheel, member, binary)
-        if binary.python_modules:
+        if is_extension:
             yield from _check_undefined(member, binary, level)
             yield from _check_bridge(wheel, member, binary)
 
@@ -151,7 +152,11 @@ def _check_undefined(member: str, binary: Binary, level: Level) -> Iterator[Find
     if loose:
         message = f"{member} calls functions that none of its libraries has: {listing(loose)}."
         yield Finding(
-            "undefined-symbols", level, message, "Add the source file or library that defines them."
+            "undefined-symbols",
+            level,
+            message,
+            "Add the source file or library that defines them. "
+            "List those of the driver in the module's `driver-functions`.",
         )
 
 

@@ -20,7 +20,7 @@ _NOT_RECORDED = re.compile(r"[^/]+\.dist-info/RECORD(\.jws|\.p7s)?")
 _STRONG_HASHES = ("sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 _LICENCE_FILE = re.compile(r"(^|/)(licen[cs]es/|(licen[cs]e|copying)[^/]*$)", re.IGNORECASE)
 # torch, the packages that pin it, and those that it pins.
-_MOVES_TORCH = re.compile(
+MOVES_TORCH = re.compile(
     r"torch(vision|audio)?|xformers|cuda-toolkit|nvidia-(cu|nccl|nvjitlink|nvshmem|nvtx).*"
 )
 
@@ -201,7 +201,7 @@ def _check_dependencies(wheel: Wheel) -> Iterator[Finding]:
     fix = "Install it with --no-deps. A wheel for torch should not require torch."
     for requirement in wheel.requirements:
         name = canonicalize_name(requirement.name)
-        if not _MOVES_TORCH.fullmatch(name):
+        if not MOVES_TORCH.fullmatch(name):
             continue
         wrong = _admitted_but_unusable(wheel, requirement) if name == "torch" else None
         if wrong:

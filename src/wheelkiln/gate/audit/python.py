@@ -98,12 +98,18 @@ def _check_entry_point(wheel: Wheel, member: str, binary: Binary) -> Iterator[Fi
     stem, _, suffix = member.rpartition("/")[2].partition(".")
     if stem == "__init__" or stem in binary.python_modules or not stem.isascii():
         return
+    if member in wheel.loaded_libraries:
+        return
     # torch.ops.load_library loads files that are named like modules and are none.
     listed = wheel.provenance is not None and member in map(wheel.member_of, wheel.provenance.modules)
     if listed or (binary.python_modules and (suffix == "pyd" or "." in suffix) and ".so." not in member):
         message = f"{member} does not export PyInit_{stem}, so Python cannot import it."
         yield Finding(
-            "modules", "error", message, "Give the file the name that the module was compiled with."
+            "modules",
+            "error",
+            message,
+            "Give the file the name that the module was compiled with. If Python loads it in another way, "
+            "set `library = true` in the recipe.",
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Assignment:
     audience: Audience
     declared: dict[str, str] = field(default_factory=dict)  # all that it may need, with the oldest version
     compiles: bool = False  # its kernel test needs a C compiler and Python.h
+    libraries: dict[str, str] = field(default_factory=dict)  # modules that are loaded, each with its file
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ class Tester:
     @property
     def _scope(self) -> Scope:
         task = self.assignment
-        return Scope(self.recipe_folder, task.modules, {**dict.fromkeys(task.requires, ""), **task.declared})
+        declared = {**dict.fromkeys(task.requires, ""), **task.declared}
+        return Scope(self.recipe_folder, [*task.modules, *task.libraries], declared)
 
     def import_check(self) -> CheckFields:
         task = self.assignment
         script = self.recipe_folder / task.import_test if task.import_test else None
-        outcome = run_import_test(self.rig, task.modules, task.requires, script, self._scope)
+        outcome = run_import_test(self.rig, task.modules, task.requires, script, self._scope, task.libraries)
         if outcome.environment and not self.rig.clean:  # a Python that the user chose
             seen = {key: outcome.environment[key] for key in ("python", "torch", "cuda", "platform")}
             if misfit := task.audience.misfit(**seen):
@@ -120,12 +122,32 @@ def run_import_test(
     requires: Sequence[str],
     script: Path | None,
     scope: Scope | None = None,
+    libraries: Mapping[str, str] | None = None,
 ) -> CheckResult:
-    """Compiles every Python file, imports `modules` with their attributes, then runs the recipe's script."""
-    inquiry = Inquiry(rig, scope or Scope(script and script.parent, modules, dict.fromkeys(requires, "")))
-    order = {"task": "import", "modules": dict(modules), "requires": requires, "sources": inquiry.sources}
+    """Compiles every Python file, imports `modules` with their attributes, then runs the recipe's script.
+
+    Each of the `libraries` that was not loaded by then gets a process of its own, since two of them may
+    register the same operator.
+    """
+    libraries = libraries or {}
+    names = [*modules, *libraries]
+    inquiry = Inquiry(rig, scope or Scope(script and script.parent, names, dict.fromkeys(requires, "")))
+    common = {"task": "import", "requires": requires, **inquiry.order}
+    order = {"modules": dict(modules), "sources": inquiry.sources, "script": script and rig.spell(script)}
+    outcome = _import_once(rig, {**common, **order, "libraries": libraries, "load": False}, inquiry)
+    for name, file in libraries.items():
+        if outcome.result == PASSED and outcome.details["modules"][name] == NOT_RUN:
+            order = {"modules": {}, "sources": [], "script": None}
+            alone = _import_once(rig, {**common, **order, "libraries": {name: file}, "load": True}, inquiry)
+            verdicts = {**outcome.details["modules"], **alone.details.get("modules", {})}
+            outcome = replace(alone, details={**outcome.details, **alone.details, "modules": verdicts})
+    return outcome
+
+
+def _import_once(rig: Rig, order: dict[str, Any], inquiry: Inquiry) -> CheckResult:
+    modules, script = [*order["modules"], *order["libraries"]], order["script"]
     start = rig.log.stat().st_size if rig.log.exists() else 0
-    run = run_child(rig, {**order, **inquiry.order, "script": script and rig.spell(script)})
+    run = run_child(rig, order)
     output = _take_output(rig, start)
     environment = run.first("environment")
     if not environment or run.first("unusable"):

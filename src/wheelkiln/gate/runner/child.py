@@ -84,7 +84,7 @@ def describe_environment(emit: Emit) -> Any:
 
 
 def import_modules(order: dict[str, Any], emit: Emit) -> None:
-    describe_environment(emit)
+    torch = describe_environment(emit)
     if missing := [name for name in order["requires"] if not _is_installed(name)]:
         emit("unusable", reason=f"this Python lacks {', '.join(missing)}, which the wheel needs")
         return
@@ -97,6 +97,11 @@ def import_modules(order: dict[str, Any], emit: Emit) -> None:
     if order["script"]:
         emit("begin", step=SCRIPT)
         emit("end", step=SCRIPT, **_script_fault(order["script"], witness))
+    for name, file in order["libraries"].items():
+        path = os.path.join(order["root"], *file.split("/"))
+        if order["load"] or _is_loaded(path):
+            emit("begin", step=name)
+            emit("end", step=name, **_load_fault(torch, path, witness))
     emit("begin", step="leaving Python")  # a wrong reference count often crashes only here
     emit("finished")
 
@@ -133,6 +138,28 @@ def _import_fault(name: str, attributes: list[str], witness: Witness) -> dict[st
         return {"error": ANOTHER_COPY}
     missing = [attribute for attribute in attributes if not _has(module, attribute)]
     return {"error": f"lacks {', '.join(missing)}" if missing else ""}
+
+
+def _is_loaded(path: str) -> bool:
+    if sys.platform == "win32":
+        find = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find.restype = ctypes.c_void_p
+        return bool(find(os.path.abspath(path)))
+    try:
+        ctypes.CDLL(path, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _load_fault(torch: Any, path: str, witness: Witness) -> dict[str, Any]:
+    try:
+        torch.ops.load_library(path)
+    except Exception as error:
+        traceback.print_exc()
+        # Newer torches wrap the loader's own words.
+        return {"error": _one_line(error.__cause__ or error), "trace": witness.trace(error)}
+    return {"error": ""}
 
 
 def _has(module: object, dotted: str) -> bool:
