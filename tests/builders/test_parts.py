@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from wheelkiln.builders.cmake.flags import Externals, Flags
+from wheelkiln.builders.cmake.includes import PYTHON_API
 from wheelkiln.builders.cmake.objects import read_depfile, read_source_dependencies
 from wheelkiln.builders.cmake.project import literal, units_of
-from wheelkiln.builders.cmake.units import TEMPLATE, ProjectFiles, lay_out, needs_python_headers, probes_in
+from wheelkiln.builders.cmake.units import TEMPLATE, ProjectFiles, lay_out, probes_in
 from wheelkiln.builders.finish import guard_files
 from wheelkiln.builders.job import first_error
 from wheelkiln.builders.pool import JobPool, Ticket
@@ -41,14 +42,21 @@ def test_the_pool_starts_the_longest_jobs_that_fit_its_cores_and_memory():
         ('\ufeff#include "INC\\B.h"\r', True),
         ('/* first */ #include /* then */ \\\n "inc/b.h"', True),
         ("#include <vector>", False),
-        ("#include BY_MACRO", True),
+        ("#include GIVEN", True),
+        ("#ifdef PLUG_IN\n#include PLUG_IN\n#endif", False),
+        ('#define A B\n#define B "inc/a.h"\n#include A // why', True),
+        ("#define STD(name) <cuda/std/name>\n#include STD(array)", False),
+        ("#define OWN(stem, end) <stem.end>\n#include OWN(b, h)", True),
+        ("#define QUOTED(name) #name\n#include QUOTED(vector)", True),
+        ("#define A A\n#include A", True),
     ],
 )
 def test_a_kernel_file_gets_python_if_any_header_may_need_it(tmp_path, line, needed):
     (tmp_path / "inc").mkdir()
     for name, text in {"k.cu": line, "inc/a.h": '#include "../inc/b.h"', "inc/b.h": "PyObject* p;"}.items():
         (tmp_path / name).write_bytes(text.encode() + b"\n")
-    assert needs_python_headers(ProjectFiles({"tree": tmp_path}), "tree/k.cu", ["tree/inc"]) == needed
+    includes = ProjectFiles({"tree": tmp_path}).includes
+    assert includes.may_use(PYTHON_API, ["tree/k.cu"], ["tree/inc"], ["GIVEN=<b.h>"]) == needed
 
 
 def test_reports_in_the_forms_of_windows_are_read(tmp_path):

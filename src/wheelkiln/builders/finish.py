@@ -13,9 +13,10 @@ from pathlib import Path
 from wheelkiln.binary.archive import DIST_INFO, WheelFile, read_provenance, repack
 from wheelkiln.builders.job import BuildJob
 from wheelkiln.builders.provenance import SBOM_FILE, sbom
+from wheelkiln.builders.requirements import rewrite_requirements
 from wheelkiln.config.recipe import Source
 from wheelkiln.model.cells import Build
-from wheelkiln.model.provenance import FILE_NAME, Provenance
+from wheelkiln.model.provenance import FILE_NAME, Provenance, member_for_tests
 from wheelkiln.model.wheelnames import WheelName, parse_wheel_name
 from wheelkiln.system.errors import InputError, KilnError
 from wheelkiln.system.files import to_json
@@ -46,8 +47,13 @@ def stamp(raw: Path, job: BuildJob, provenance: Provenance, folder: Path) -> Pat
         changes = guard_files(provenance, built.files, lambda member: built.read(built.files[member]))
     licences = _licences(job)
     _describe(metadata, job, name.version, licences)
+    _name_option(metadata, provenance)
     _strip_credentials(metadata, job)
     changes |= {f"{DIST_INFO}/licenses/{file}": text for file, text in licences.items()}
+    changes |= {
+        f"{DIST_INFO}/{member_for_tests(file)}": (job.tree / file).read_bytes()
+        for file in provenance.for_tests
+    }
     changes |= {
         _METADATA: metadata.as_string(policy=_POLICY).encode(),
         f"{DIST_INFO}/WHEEL": _WHEEL.format(tag=tag).encode(),
@@ -55,7 +61,7 @@ def stamp(raw: Path, job: BuildJob, provenance: Provenance, folder: Path) -> Pat
         f"{DIST_INFO}/{SBOM_FILE}": to_json(sbom(job.recipe, provenance, _linked(job))).encode(),
     }
     wheel = repack(raw, folder, name, changes)
-    _refuse_secrets(wheel, job)
+    refuse_secrets(wheel, job)
     return wheel
 
 
@@ -63,18 +69,20 @@ def version_stem(build: Build, source: Source) -> str:
     """The version without its revision. A copy's sorts below the makers' own.
 
     A `stable` wheel's leaves out the toolkit, so that a rebuild with another still sorts above it.
+    An option's name stands where the full wheel has its revision, and a word sorts below any number.
     """
     variant = {
         "stable": "stable",
         "exact": f"{build.cuda.tag if build.cuda else ''}torch{build.torch}",
         "standalone": "kiln",
     }[build.abi]
-    only_sm = [part for part in build.subchannel.split("-") if part.startswith("sm")]
+    only_sm = [part for part in build.subchannel.split("-") if re.fullmatch(r"sm\d+", part)]
+    parts = [variant, *only_sm, *filter(None, [build.option])]
     if source.third_party:
         name = re.sub(r"[-_]+", ".", build.source)
         lowered = build.version if ".dev" in build.version else f"{build.version}.dev0"
-        return f"{lowered}+{'.'.join([name, variant, *only_sm])}"
-    return f"{build.version}+{'.'.join([variant, *only_sm])}"
+        return f"{lowered}+{'.'.join([name, *parts])}"
+    return f"{build.version}+{'.'.join(parts)}"
 
 
 def _parse(metadata: bytes) -> Message:
@@ -90,10 +98,16 @@ def _describe(metadata: Message, job: BuildJob, version: str, licences: dict[str
         metadata["Requires-Python"] = ",".join(bounds).replace(" ", "")
         for file in licences:
             metadata["License-File"] = file
-    elif not job.recipe.standalone:  # a project's own list would let pip replace the user's torch
-        del metadata["Requires-Dist"]
-        for requirement in job.recipe.requires:
-            metadata["Requires-Dist"] = requirement
+    elif not job.recipe.standalone:
+        rewrite_requirements(metadata, job.recipe)
+
+
+def _name_option(metadata: Message, made: Provenance) -> None:
+    """In the line that `pip show` prints."""
+    if made.option:
+        summary = f"{metadata['Summary'] or made.package} (option {made.option}: {made.option_summary})"
+        del metadata["Summary"]
+        metadata["Summary"] = summary
 
 
 def _licences(job: BuildJob) -> dict[str, bytes]:
@@ -127,7 +141,7 @@ def _strip_credentials(metadata: Message, job: BuildJob) -> None:
             )
 
 
-def _refuse_secrets(wheel: Path, job: BuildJob) -> None:
+def refuse_secrets(wheel: Path, job: BuildJob) -> None:
     """A backend can write its environment into any file, and only its owner can take that out."""
     with WheelFile(wheel) as made:
         for name, member in made.files.items():

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from wheelkiln import __version__
 from wheelkiln.builders.job import BuildJob
-from wheelkiln.config.recipe import Compile, Module, Pin, Recipe
+from wheelkiln.config.recipe import Compile, Input, Module, Pin, Recipe, Source
 from wheelkiln.fetch import sources
 from wheelkiln.model.axes import THIS_PLATFORM
 from wheelkiln.model.cells import Build
 from wheelkiln.model.provenance import ModuleRecord, Provenance
 from wheelkiln.plan.recipes import plan_modules
+from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import digest_of, sha256_tree
 from wheelkiln.system.secrets import MASK, is_distinctive, is_secret_name, masked, without_credentials
 from wheelkiln.toolchains import Linked
@@ -45,11 +48,12 @@ def provenance_of(build: Build, recipe: Recipe, pin: Pin, prepared: sources.Prep
         ]
     else:
         settings = _settings_for_any_sm(build, recipe, pin)
+    summary = recipe.options[build.option].summary if build.option else ""
     return Provenance(
         package=recipe.name,
         version=build.version,
         source=build.source,
-        pin={**_origin(pin), "tree": prepared.digest},
+        pin={**_origin(pin), **_inputs(recipe.sources[build.source]), "tree": prepared.digest},
         builder=build.builder,
         abi=build.abi,
         route=route,
@@ -59,6 +63,9 @@ def provenance_of(build: Build, recipe: Recipe, pin: Pin, prepared: sources.Prep
         subchannel=build.subchannel,
         modules={p.module.name: ModuleRecord(p.sms, [str(cubin) for cubin in p.cubins]) for p in plans},
         libraries=[p.module.name for p in plans if p.module.library],
+        option=build.option,
+        option_summary=without_credentials(" ".join(summary.split())),
+        for_tests=_for_tests(recipe, prepared.tree),
         edits=list(prepared.edits),
         cross=build.os != THIS_PLATFORM,
         inputs=digest_of([build.source, prepared.digest, route, build.torch, build.cuda, sms, settings]),
@@ -84,6 +91,7 @@ def sbom(recipe: Recipe, provenance: Provenance, linked: Sequence[Linked] = ()) 
     package = _component("library", recipe.name, provenance.version, recipe.license)
     package["purl"] = f"pkg:pypi/{recipe.name}@{provenance.version}"
     parts = [_source_component(recipe, provenance)]
+    parts += [_input_component(*each) for each in recipe.sources[provenance.source].inputs.items()]
     if provenance.route == "bridge":
         parts.append(_component("library", "wheelkiln-bridge", __version__, "Apache-2.0"))
     parts += [_component("library", part.name, part.version, part.licence) for part in linked]
@@ -163,6 +171,31 @@ def _origin(pin: Pin) -> dict[str, str]:
     """Where the source came from, without this machine's paths or anybody's password."""
     named = pin.model_dump(include={"git", "commit", "tag", "sdist", "archive", "sha256"}, exclude_none=True)
     return {key: "local" if Path(value).is_absolute() else masked(value) for key, value in named.items()}
+
+
+def _inputs(source: Source) -> dict[str, str]:
+    return {f"input.{name}": f"{each.release} sha256:{each.sha256}" for name, each in source.inputs.items()}
+
+
+def _for_tests(recipe: Recipe, tree: Path) -> list[str]:
+    """The wheel carries them, so any machine can test it with those of its own version."""
+    for file in recipe.checks.from_source:
+        if not (tree / file).is_file():
+            raise InputError(
+                f"{recipe.path}: checks.from-source: {file} is not in the source.",
+                "Correct it, or the source's `layout`.",
+            )
+    return sorted(recipe.checks.from_source)
+
+
+def _input_component(name: str, taken: Input) -> dict[str, Any]:
+    project, _, version = taken.release.partition("==")
+    return {
+        **_component("library", project, version, ""),
+        "bom-ref": f"input-{name}",
+        "purl": f"pkg:pypi/{canonicalize_name(project)}@{version}",
+        "hashes": [{"alg": "SHA-256", "content": taken.sha256}],
+    }
 
 
 def _component(kind: str, name: str, version: str, licence: str) -> dict[str, Any]:

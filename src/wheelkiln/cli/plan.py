@@ -51,11 +51,20 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="the sources to allow, in order",
     )
+    parser.add_argument(
+        "--option",
+        type=lambda text: text.strip().lower(),
+        default="",
+        metavar="NAME",
+        help="use this option of the recipe in place of the matrix's, such as inference; full is none",
+    )
     parser.add_argument("--split", action="store_true", help="make one wheel for each SM")
 
 
 def selected_project(args: argparse.Namespace) -> Project:
-    overrides = Overrides({axis: getattr(args, axis) for axis in AXES}, args.abi, (), args.source, args.split)
+    overrides = Overrides(
+        {axis: getattr(args, axis) for axis in AXES}, args.abi, (), args.source, args.split, args.option
+    )
     if args.names:
         known = recipe_names(args.matrix.parent)
         packages = [package_of(name, known) for name in args.names]
@@ -95,6 +104,7 @@ def run_plan(args: argparse.Namespace) -> int:
         print_json(plan.to_json() | ({"profiles": [verdict.to_json() for verdict in team]} if team else {}))
     else:
         print_plan(plan)
+        print_options(project, plan)
         print_coverage(team)
         if args.commands:
             print_commands(project, plan.builds)
@@ -111,6 +121,14 @@ def print_plan(plan: Plan) -> None:
     print_exclusions(plan)
     for warning in plan.warnings:
         print(f"warning: {warning}")
+
+
+def print_options(project: Project, plan: Plan) -> None:
+    for name in dict.fromkeys(build.package for build in plan.builds):
+        recipe = project.recipes[name]
+        for option, table in recipe.options.items():
+            state = "is built with" if option == recipe.option else "also has"
+            print(f"\n{name} {state} the option {option}: {table.summary}")
 
 
 def print_places(builds: Sequence[Build]) -> None:

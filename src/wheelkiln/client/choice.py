@@ -15,7 +15,7 @@ from wheelkiln.client.remote import RemoteIndex
 from wheelkiln.model import compat
 from wheelkiln.model.axes import Platform
 from wheelkiln.model.catalog import ListedWheel
-from wheelkiln.model.cells import channel_name
+from wheelkiln.model.cells import channel_name, option_in
 from wheelkiln.model.profile import Gpu, Profile
 from wheelkiln.model.traits import Traits
 from wheelkiln.model.wheelnames import parse_wheel_name
@@ -89,11 +89,13 @@ def best_wheel(wheels: Iterable[ListedWheel], profile: Profile) -> ListedWheel |
 
 
 def merit(wheel: ListedWheel, sms: Iterable[int]) -> tuple[object, ...]:
-    """Most GPUs served, then the channel's own unless a sub-channel has newer code, then the newest.
+    """Most GPUs served, then a full wheel, then the channel's own, then the newest.
 
+    A sub-channel with newer code comes before the channel's own.
     A newer wheel wins over one with more evidence, as it may be the fix for what no test has caught.
     """
-    return sum(map(wheel.serves, sms)), wheel.preferred, not wheel.subchannel, wheel.version
+    is_full = not option_in(wheel.subchannel)
+    return sum(map(wheel.serves, sms)), is_full, wheel.preferred, not wheel.subchannel, wheel.version
 
 
 def objections(wheels: Iterable[ListedWheel], profile: Profile) -> list[str]:

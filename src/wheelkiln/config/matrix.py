@@ -1,7 +1,7 @@
 """matrix.toml: what a team runs, together with the recipes of the packages that it wants."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -13,7 +13,7 @@ from wheelkiln.config import reading as f
 from wheelkiln.config.groups import AXES as AXES
 from wheelkiln.config.groups import MOST_GROUPS, Cudas, Group, Platforms, Pythons, Sms, Torches
 from wheelkiln.config.reading import Table, read_toml, validate
-from wheelkiln.config.recipe import Recipe
+from wheelkiln.config.recipe import FULL, Recipe
 from wheelkiln.config.versions import known_cuda
 from wheelkiln.model import compat
 from wheelkiln.model.axes import CudaVersion, Platform, TorchVersion, cuda_of_torch
@@ -33,7 +33,10 @@ GroupName = Annotated[
 
 class Package(Table):
     abi: Annotated[tuple[f.Abi, ...], f.OneOrMore] = Field(
-        default=("stable",), min_length=1, description="The variants to build: stable, exact or both."
+        default=("stable",),
+        min_length=1,
+        description="The variants to build: stable, exact or both. Without this key, a source that is built "
+        "by its own backend is exact.",
     )
     sources: Annotated[tuple[f.Name, ...], f.OneOrMore] = Field(
         default=(),
@@ -59,6 +62,11 @@ class Package(Table):
     )
     sha256: dict[str, f.Sha256] = Field(
         default={}, description="The hash of each download for which the recipe has none, by its file name."
+    )
+    option: f.Option | None = Field(
+        default=None,
+        description="One of the recipe's options: a wheel with less in it, in a sub-channel of its own. "
+        'Default: "full".',
     )
     split: bool = Field(default=False, description="Make one wheel for each SM, each in a sub-channel.")
 
@@ -170,6 +178,7 @@ class Overrides:
     packages: Sequence[str] = ()
     sources: Sequence[str] = ()
     split: bool = False
+    option: str = ""
 
     @property
     def change_cells(self) -> bool:
@@ -221,8 +230,10 @@ def load_project(path: Path, overrides: Overrides | None = None) -> Project:
     recipes, packages = {}, {}
     for name, package in matrix.packages.items():
         origin = "the command line" if overrides.packages else f"{path}: {_key_that_names(name, written)}"
-        recipe = recipes[name] = find_recipe(name, path.parent, origin)
+        recipe = find_recipe(name, path.parent, origin)
         packages[name] = _resolved(package, recipe, path, overrides.sources)
+        recipes[name] = recipe.with_option(_option_of(recipe, package, path, overrides.option))
+    _check_option_flag(overrides.option, recipes.values())
     for source in overrides.sources:
         if not any(source in recipe.sources for recipe in recipes.values()):
             known = [name for recipe in recipes.values() for name in recipe.sources]
@@ -230,6 +241,23 @@ def load_project(path: Path, overrides: Overrides | None = None) -> Project:
     followers = _followers(recipes, whole.packages | packages, path)
     matrix = _under_recipe_names(matrix, recipes, packages)
     return Project(path, matrix, {r.name: r for r in recipes.values()}, overrides, followers, left_out)
+
+
+def _option_of(recipe: Recipe, package: Package, path: Path, flag: str) -> str:
+    """The flag is for those of the packages that have its option."""
+    known = [*recipe.options, FULL]
+    if package.option not in (None, *known):
+        raise InputError(
+            f"{path}: packages.{recipe.name}.option: there is no option {package.option!r}.",
+            suggest(str(package.option), known),
+        )
+    return flag if flag in known else package.option or FULL
+
+
+def _check_option_flag(flag: str, recipes: Iterable[Recipe]) -> None:
+    known = [*(name for recipe in recipes for name in recipe.options), FULL]
+    if flag and flag not in known:
+        raise InputError(f"--option: no chosen package has an option {flag!r}.", suggest(flag, known))
 
 
 def _key_that_names(package: str, written: Matrix) -> str:
@@ -316,6 +344,12 @@ def load_recipe(path: Path) -> Recipe:
     for name in [*own_files, *(overlay for source in recipe.sources.values() for overlay in source.overlay)]:
         if name and not (folder / name).exists():
             raise InputError(f"{path}: {name} is not in the recipe's folder.", "Add it, or correct the path.")
+    for file, place in recipe.checks.places_from_source.items():
+        if (folder / place).exists():
+            raise InputError(
+                f"{path}: checks.from-source: {file} would take the place of the recipe's own {place}.",
+                "Give it another name.",
+            )
     sources = {
         name: source.model_copy(update={"pins": tuple(_anchored(pin, folder) for pin in source.pins)})
         for name, source in recipe.sources.items()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
@@ -124,6 +124,10 @@ class Input(Table):
         if bool(self.wheel) == bool(self.sdist):
             raise ValueError("give exactly one of wheel and sdist.")
         return self
+
+    @property
+    def release(self) -> str:
+        return "".join((self.wheel or self.sdist or "").split())
 
 
 class Source(Table):
@@ -377,6 +381,19 @@ class Checks(Table):
         default=False, description="The kernel test needs a C compiler and Python's headers."
     )
 
+    @model_validator(mode="after")
+    def _has_a_place_for_each_file(self) -> Self:
+        if self.from_source and not self.kernel_test:
+            raise ValueError("`from-source` puts files beside the kernel test. Add `kernel-test`.")
+        f.refuse_twins({file: name.lower() for file, name in self.from_source.items()})
+        return self
+
+    @property
+    def places_from_source(self) -> dict[str, str]:
+        """For each file of the source tree, its path among the recipe's tests."""
+        folder = PurePosixPath(self.kernel_test or "").parent
+        return {file: str(folder / name) for file, name in self.from_source.items()}
+
 
 class OutdatedVersions(Table):
     versions: f.Range = Field(description="Their range.")
@@ -500,7 +517,7 @@ class Recipe(Table):
     @model_validator(mode="after")
     def _has_usable_options(self) -> Self:
         for name in self.options:
-            if name in (FULL, "exact", "kiln") or read_label(name) != Claims():
+            if name in (FULL, "exact", "kiln") or read_label(f"{name}.12") != Claims():
                 raise ValueError(
                     f"options: {name!r} already means something in a wheel's version. Rename it."
                 )
@@ -508,8 +525,16 @@ class Recipe(Table):
         named = {name for scoped in (*self.edits, *self.excludes, *self.modules) for name in scoped.options}
         for name in named - set(known):
             raise ValueError(f"there is no option {name!r}. {suggest(name, known)}")
-        if self.options and any(source.builder == "adopt" for source in self.sources.values()):
-            raise ValueError("an adopted wheel has no options. Give them a recipe of their own.")
+        return self
+
+    @model_validator(mode="after")
+    def _asks_nothing_of_an_adopted_wheel(self) -> Self:
+        key = "options" if self.options else "checks.from-source" if self.checks.from_source else None
+        if key and any(source.builder == "adopt" for source in self.sources.values()):
+            raise ValueError(
+                f"`{key}` needs a source tree, and an adopted wheel has none. Give that source a recipe "
+                "of its own."
+            )
         return self
 
     @model_validator(mode="after")

@@ -92,7 +92,14 @@ def from_index(
         raise KilnError(
             f"{redact(index)} does not list {what}.", "Check the pin, and that the index carries it."
         )
-    return download(listed[0].url, sha256, downloader)
+    # Of a release's several wheels the hash chooses one. An index need not list hashes.
+    named = [link for link in listed if link.sha256.lower() == sha256.lower()]
+    unknown = [link for link in listed if not link.sha256 and link.name.endswith(".whl")]
+    *others, last = named[:1] or unknown or listed[:1]
+    for link in others:
+        if sha256_served(link.url, downloader) == sha256.lower():
+            return download(link.url, sha256, downloader)
+    return download(last.url, sha256, downloader)
 
 
 def cached(sha256: str, cache: Cache) -> Path | None:

@@ -69,7 +69,7 @@ def export(
     what = f"{redact(own.address)} at {commit}"
     with downloader.cache.scratch() as folder:
         with downloader.reporter.step(f"Fetch {what}"):
-            repository = _connected(url, what, folder, downloader)
+            repository = connected(url, what, folder, downloader)
             repository.fetch(commit)
         archive = folder / f"{commit[:12]}.tar"
         repository.output("archive", "--format=tar", f"--output={archive}", commit)
@@ -92,7 +92,7 @@ def commit_of_tag(url: str, tag: str, downloader: Downloader) -> str:
     """What the tag names at this moment. Nothing is fetched."""
     shown, ref = redact(Remote.parse(url).address), f"refs/tags/{tag}"
     with downloader.cache.scratch() as folder:
-        listing = _connected(url, f"{shown} at {tag}", folder, downloader).ask(ref, f"{ref}^{{}}")
+        listing = connected(url, f"{shown} at {tag}", folder, downloader).ask(ref, f"{ref}^{{}}")
     commits = {name: commit for commit, name in re.findall(r"^(\w{40,})\t(\S+)$", listing, re.MULTILINE)}
     if ref not in commits:
         raise KilnError(f"{shown} does not have the tag {tag}.", _CHECK_THE_PIN)
@@ -114,7 +114,7 @@ def program(downloader: Downloader) -> Path:
     return conda.provide(conda.slot("toolchains", "git", downloader.cache), "git", downloader) / "bin" / "git"
 
 
-def _connected(url: str, what: str, folder: Path, downloader: Downloader) -> "Repository":
+def connected(url: str, what: str, folder: Path, downloader: Downloader) -> "Repository":
     """An empty repository, whose remote is `url` or its mirror and has answered."""
     remote = Remote.parse(network.mirrored(url))
     if downloader.offline and not _is_local(remote.address):

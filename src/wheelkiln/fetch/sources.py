@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
-from wheelkiln.config.recipe import Download, Pin, Recipe
+from wheelkiln.config.recipe import Download, Input, Pin, Recipe
 from wheelkiln.fetch import folders, git
 from wheelkiln.fetch.download import Downloader, download, from_index, sha256_served
 from wheelkiln.fetch.edits import Editor
@@ -32,7 +32,7 @@ class PreparedSource:
 
 
 def prepare(recipe: Recipe, source: str, pin: Pin, downloader: Downloader) -> PreparedSource:
-    """Layout, overlay, edits, then the stream rewrite. The pin is fetched only when this is not cached."""
+    """Layout, inputs, overlay, edits, then the stream rewrite. Nothing is fetched when this is cached."""
     table = recipe.sources[source]
     origin = f"{recipe.name} ({source})"
     edits = recipe.edits_of(source, pin.version)
@@ -53,7 +53,11 @@ def prepare(recipe: Recipe, source: str, pin: Pin, downloader: Downloader) -> Pr
         return _arranged(pristine, table.layout, origin)
 
     def make(tree: Path) -> Facts:
-        taken = laid_out() | overlay
+        taken = dict(laid_out())
+        for name, each in table.inputs.items():
+            pristine = folders.list_files(_fetch_input(each, downloader))
+            taken |= _arranged(pristine, each.layout, f"{origin}: inputs.{name}")
+        taken |= overlay
         for name in _named(recipe, source, pin):
             places = [recipe.folder / folder / name for folder in table.overlay]
             if pin.folder:
@@ -75,6 +79,7 @@ def prepare(recipe: Recipe, source: str, pin: Pin, downloader: Downloader) -> Pr
     inputs = [
         origin,
         _exactly(laid_out()) if pin.folder else [pin_key(pin), list(table.layout.items())],
+        [[each.sha256, list(each.layout.items())] for each in table.inputs.values()],
         _exactly(overlay),
         [edit.model_dump() for edit in edits],
         streams,
@@ -105,6 +110,11 @@ def fetch(pin: Pin, downloader: Downloader) -> Path:
 def fetch_archive(url: str, sha256: str, downloader: Downloader) -> Path:
     """An archive's files, without the one folder that may wrap them."""
     return _unpacked(sha256, lambda: download(url, sha256, downloader), downloader.cache)
+
+
+def _fetch_input(taken: Input, downloader: Downloader) -> Path:
+    get = _wheel if taken.wheel else _sdist
+    return _unpacked(taken.sha256, lambda: get(taken.release, taken.sha256, downloader), downloader.cache)
 
 
 def fetch_wheel(pin: Pin, python: PythonVersion, os: Platform, downloader: Downloader) -> Path:
@@ -203,6 +213,18 @@ def _sdist(requirement: str, sha256: str, downloader: Downloader) -> Path:
     return from_index(match[1], is_it, f"the sdist of {requirement}", sha256, downloader)
 
 
+def _wheel(requirement: str, sha256: str, downloader: Downloader) -> Path:
+    from packaging.utils import canonicalize_version
+
+    name, _, version = requirement.partition("==")
+
+    def is_it(file: str) -> bool:
+        parts = re.fullmatch(r"[^-]+-([^-]+)-.+\.whl", file)
+        return parts is not None and canonicalize_version(parts[1]) == canonicalize_version(version)
+
+    return from_index(name, is_it, f"a wheel of {requirement}", sha256, downloader)
+
+
 @functools.cache
 def _own_code() -> str:
     """A release that prepares differently must not take an older one's trees."""
@@ -216,7 +238,7 @@ def _exactly(found: dict[str, Path]) -> str:
 def _named(recipe: Recipe, source: str, pin: Pin) -> Iterator[str]:
     """The paths in the tree that the recipe asks for by name."""
     table = recipe.sources[source]
-    yield from table.licenses
+    yield from (*table.licenses, *recipe.checks.from_source)
     for edit in recipe.edits_of(source, pin.version):
         yield from edit.file
     if table.builder == "cmake":

@@ -4,6 +4,9 @@ import functools
 import hashlib
 import os
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +14,12 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from wheelkiln.binary.archive import WheelFile, read_provenance
+from wheelkiln.binary.archive import WheelFile, read_provenance, write_file
 from wheelkiln.config.matrix import bundled_recipes
 from wheelkiln.config.recipe import Recipe
 from wheelkiln.gate.runner.checks import Assignment
 from wheelkiln.model.cells import Audience, Cell
+from wheelkiln.model.provenance import member_for_tests
 from wheelkiln.model.wheelnames import parse_wheel_name
 from wheelkiln.system import children
 from wheelkiln.system.errors import InputError, KilnError
@@ -86,7 +90,22 @@ class Candidate:
 
     @functools.cached_property
     def test_files(self) -> dict[str, Path]:
-        return files_of_tests(self.recipe)
+        return files_of_tests(self.recipe) | self._files_from_source()
+
+    def _files_from_source(self) -> dict[str, Path]:
+        """A wheel that was built before the recipe named one lacks it, and the test then fails to load."""
+        places = self.recipe.checks.places_from_source
+        if not places:
+            return {}
+        folder = Path(tempfile.mkdtemp(prefix="wheelkiln-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        found = {}
+        with WheelFile(self.wheel) as wheel:
+            for file, place in places.items():
+                if member := wheel.files.get(f"{wheel.dist_info}/{member_for_tests(file)}"):
+                    found[place] = folder / place
+                    write_file(found[place], wheel.blocks(member))
+        return found
 
     def requirements(self) -> list[Requirement]:
         with WheelFile(self.wheel) as wheel:
@@ -241,6 +260,7 @@ def _is_no_detour(path: Path, folder: Path, top: Path, withheld: Collection[Path
 def _named_by(tests: Collection[Path], beside: set[Path], folder: Path, recipe: Recipe) -> set[Path]:
     """Where a test lies among the source, only what it or a helper names is the test's."""
     own = {recipe.name.replace("-", "_"), *recipe.compile.packages}
+    own |= {Path(file).stem for file in recipe.compile.python_files}
     own |= {module.partition(".")[0] for module in recipe.checks.names}
     entries = {path: path.relative_to(folder).parts[0].removesuffix(".py") for path in beside}
     found: set[Path] = set()

@@ -9,6 +9,7 @@ from wheelkiln.index.channels import Listings, arrange, leads, listing_name, out
 from wheelkiln.index.ledger import Entry, Ledger, Rows, joined
 from wheelkiln.model.axes import Platform, PythonVersion, TorchVersion
 from wheelkiln.model.catalog import split_channel
+from wheelkiln.model.cells import option_in
 from wheelkiln.model.compat import gpu_families
 from wheelkiln.model.evidence import Evidence
 from wheelkiln.model.verdicts import channel_of
@@ -92,7 +93,8 @@ def _choices(channel: str, places: dict[str, list[Entry]]) -> dict[str, list[tup
 
     def merit(choice: tuple[Entry, str]) -> tuple[object, ...]:
         entry, subchannel = choice
-        return bool(subchannel) and leads(entry, places[""], channel), not subchannel, entry.version
+        is_ahead = bool(subchannel) and leads(entry, places[""], channel)
+        return not option_in(subchannel), is_ahead, not subchannel, entry.version
 
     choices: dict[str, list[tuple[Entry, str]]] = defaultdict(list)
     for entry, subchannel in sorted(best.values(), key=merit, reverse=True):

@@ -16,6 +16,16 @@ def channel_name(cuda: CudaVersion, torch: TorchVersion) -> str:
     return f"{cuda.tag}-torch{torch}"
 
 
+def subchannel_of_option(option: str) -> str:
+    """Never the channel itself, so that nobody who asks for the package gets less than the whole."""
+    return f"option-{option}" if option else ""
+
+
+def option_in(subchannel: str) -> str:
+    first, _, rest = subchannel.partition("-")
+    return rest.partition("-")[0] if first == "option" else ""
+
+
 class Cell(NamedTuple):
     package: str
     python: PythonVersion
@@ -55,13 +65,14 @@ class Build:
     torch: TorchVersion | None  # whose headers it is compiled against
     cuda: CudaVersion | None  # the toolkit
     sms: tuple[int, ...]
-    subchannel: str  # "", "exact", "sm89" or "exact-sm89"
+    subchannel: str  # "", "exact", "sm89", "exact-sm89" or "option-inference-sm89"
     cells: tuple[Cell, ...]
     native_only: str = ""  # why only its own platform can make it
     groups: tuple[str, ...] = ()  # of the matrix, that have some of its cells
     # The SMs of each build that compiles the same files with the same toolkit, where they differ.
     peers: tuple[tuple[int, ...], ...] = ()
     adoptable: frozenset[str] = frozenset()  # the file names of the makers' wheels that would do
+    option: str = ""  # the recipe's; empty for the full wheel
 
     @property
     def awaits_look_up(self) -> bool:
@@ -85,6 +96,7 @@ class Build:
             "torch": str(self.torch) if self.torch else None,
             "cuda": str(self.cuda) if self.cuda else None,
             "sm": list(self.sms),
+            "option": self.option or None,
             "subchannel": self.subchannel,
             "native_only": self.native_only or None,
             "groups": list(self.groups),

@@ -20,6 +20,12 @@ from wheelkiln.system.files import digest_of
 FORMAT = 1
 FILE_NAME = "wheelkiln.json"
 _OF_ONE_FILE = re.compile(r"[^-]|--(pre-)?include|--generate-code|-Xcudafe")
+_ONLY_IF_SET = ("libraries", "option", "option_summary", "for_tests")
+
+
+def member_for_tests(file: str) -> str:
+    """Where in .dist-info a wheel carries that file. Under this suffix no tool takes it for code."""
+    return f"wheelkiln-tests/{file}.data"
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,11 @@ class Provenance:
     # Released clients ignore a new key here, and refuse one in a module's record.
     libraries: list[str] = field(default_factory=list)  # the modules that are loaded, never imported
     option: str = ""  # the recipe's, if it has less in it than the full wheel
+    option_summary: str = ""
+    for_tests: list[str] = field(default_factory=list)  # files of the source, which it carries
 
     def to_json(self) -> dict[str, Any]:
-        stated = {k: value for k, value in asdict(self).items() if value or k not in ("libraries", "option")}
+        stated = {k: value for k, value in asdict(self).items() if value or k not in _ONLY_IF_SET}
         return {"format": FORMAT, **stated}
 
     @classmethod

@@ -12,9 +12,10 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from wheelkiln.binary.archive import read_provenance
 from wheelkiln.config.matrix import Project
+from wheelkiln.config.recipe import FULL
 from wheelkiln.model import compat
 from wheelkiln.model.axes import Abi, CudaVersion, Platform, PythonVersion, TorchVersion
-from wheelkiln.model.cells import Audience, Build, Cell
+from wheelkiln.model.cells import Audience, Build, Cell, subchannel_of_option
 from wheelkiln.model.provenance import Provenance
 from wheelkiln.model.wheelnames import installs_on, parse_wheel_name
 from wheelkiln.plan import exclusions, recipes
@@ -67,19 +68,28 @@ def make_plan(project: Project, unreachable: Collection[str] = ()) -> Plan:
     excluded: list[Excluded] = []
     kept = project.matrix.os
     platforms = dict.fromkeys([*kept, *(os for group in project.left_out for os in group.os)])
-    for name, package in project.matrix.packages.items():
+    for name in project.matrix.packages:
         recipes.check_request(project, name)
-        abis: list[Abi] = (
-            ["standalone"] if project.recipes[name].standalone else list(dict.fromkeys(package.abi))
-        )
         planners = [
             _VariantPlanner(project, name, os, abi, unreachable)
-            for os, abi in itertools.product(platforms, abis)
+            for os in platforms
+            for abi in _variants(project, name, os, unreachable)
         ]
         own = [build for planner in planners for build in planner.builds(planners)]
         builds += [build for build in _with_peers(own) if build.os in kept]
         excluded += [each for planner in planners for each in planner.excluded if each.cell.os in kept]
     return Plan(tuple(builds), tuple(excluded), tuple(dict.fromkeys(_warnings(project, builds, excluded))))
+
+
+def _variants(project: Project, name: str, os: Platform, unreachable: Collection[str]) -> list[Abi]:
+    """Where the matrix names none, a source that cannot be `stable` is `exact`."""
+    recipe, package = project.recipes[name], project.matrix.packages[name]
+    if recipe.standalone:
+        return ["standalone"]
+    if "abi" in package.model_fields_set:
+        return list(dict.fromkeys(package.abi))
+    choice = recipes.choose(recipe, package, os, package.version, unreachable)
+    return ["exact" if choice and recipe.sources[choice.source].builder != "cmake" else "stable"]
 
 
 def _with_peers(builds: list[Build]) -> list[Build]:
@@ -272,11 +282,11 @@ class _VariantPlanner:
         }[self._abi]
         if not wheel.version:
             words = [f"for-torch{wheel.torch}", python]
-        wanted = self._versions[cells[0].torch]
+        wanted, option = self._versions[cells[0].torch], self._recipe.option
         choice = self._choices[wanted] if wheel.version else None
-        is_second_variant = self._abi == "exact" and "stable" in self._package.abi
+        is_second_variant = self._abi == "exact" and {"stable", "exact"} <= set(self._package.abi)
         return Build(
-            id=_joined(self._recipe.name, *words, sm, self._os),
+            id=_joined(self._recipe.name, option, *words, sm, self._os),
             package=self._recipe.name,
             version=wheel.version,
             source=wheel.source,
@@ -288,7 +298,8 @@ class _VariantPlanner:
             torch=wheel.torch,
             cuda=wheel.cuda,
             sms=tuple(sorted({cell.sm for cell in cells})),
-            subchannel=_joined("exact" if is_second_variant else "", sm),
+            option=option,
+            subchannel=_joined(subchannel_of_option(option), "exact" if is_second_variant else "", sm),
             cells=tuple(cells),
             native_only=self._native_only(wheel.source),
             groups=tuple(dict.fromkeys(name for cell in cells for name in self._groups[cell] if name)),
@@ -366,6 +377,12 @@ def cells_admitted(wheel: Path, project: Project, plan: Plan) -> list[Cell]:
             f"{wheel.name}: not published: it is built from {made.source}, "
             f"and {project.path} allows {' or '.join(allowed)}.",
             f"Build it from one of those, or add {made.source} to packages.{made.package}.sources.",
+        )
+    if cells and made and made.option != (option := project.recipes[made.package].option):
+        raise KilnError(
+            f"{wheel.name}: not published: its option is {made.option or FULL}, "
+            f"and {project.path} asks for {option or FULL}.",
+            f'Build that one, or set packages.{made.package}.option = "{made.option or FULL}".',
         )
     sources = project.recipes[cells[0].package].sources.values() if cells and not made else ()
     pinned = {pin.wheels.get(wheel.name) for source in sources for pin in source.pins} - {None}

@@ -14,17 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelkiln.builders.cmake.flags import Flags
+from wheelkiln.builders.cmake.includes import PYTHON_API, Includes
 from wheelkiln.plan.recipes import ModulePlan, plan_modules
 from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import digest_of
 
 _NOT_COPIED = frozenset(("__pycache__", ".gitignore"))
-
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:[<"]([^>"\n]+)[>"]|(\S+))', re.MULTILINE)
-_DEFINE = re.compile(rb"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]*(.*)", re.MULTILINE)
-_HEADER = re.compile(rb'[<"]([^>"]+)[>"]')
-_COMMENT = re.compile(rb"/\*.*?\*/", re.DOTALL)
-_PYTHON_API = re.compile(rb"\bpy::|\bpybind11::|\bPYBIND11_|\bPy[A-Z_]\w*|<pybind11/")
 
 # Libraries wrap the operator in macros such as _CCCL_HAS_INCLUDE.
 _PROBE = re.compile(rb'(?:has_include|HAS_INCLUDE)\w*(?:\s*\(\s*[<"]([^>"\n]+)[>"])?')
@@ -36,6 +31,8 @@ TEMPLATE = Path(__file__).with_name("template")
 BRIDGE = Path(__file__).parents[2] / "bridge"
 _BRIDGE_SOURCE = "bridge/src/bridge.cpp"
 _MODULE_NAME = "TORCH_EXTENSION_NAME"
+_ASKS_FOR_NAME = re.compile(_MODULE_NAME.encode())
+_DEFINED = re.compile(r"(?m)^(?:-Xcompiler=)?[-/]D\s*(.+)")
 # Raise this when wheelkiln.cmake changes what reaches a compiler.
 _OBJECT_FORMAT = 2
 
@@ -118,17 +115,18 @@ def _unit(flags: Flags, plan: ModulePlan, file: str, files: ProjectFiles | None,
     given = [] if is_ours else flags.given(plan.module, is_cuda)
     named = [posixpath.normpath(f"build/{path}") for path in paths_in(given)]
     search = [*flags.include_folders(True, plan.module), *named]
-    defines = [*flags.recipe.compile.defines, *plan.module.defines]
-    macros = "".join(f"#define {text.replace('=', ' ', 1)}\n" for text in defines)
-    macros += "".join(f"#define {flag[2:].replace('=', ' ', 1)}\n" for flag in given if flag[:2] == "-D")
+    defines = [*flags.recipe.compile.defines, *plan.module.defines, *_DEFINED.findall("\n".join(given))]
+
+    def may_use(pattern: re.Pattern[bytes]) -> bool:
+        starts = [file, *(path for path in named if files and path in files)]
+        return bool(files and files.includes.may_use(pattern, starts, search, defines))
+
     # A kernel file that never touches Python is compiled without it, so all Pythons share its object.
-    uses_python = not is_cuda or bool(files and needs_python_headers(files, file, search, macros))
+    uses_python = not is_cuda or may_use(PYTHON_API)
     # Likewise, modules share the object of a file that never asks which of them it is in.
     name = plan.module.name
-    if files and not is_ours and name != first_user and _MODULE_NAME not in macros:
-        reached = _closure(files, [file, *(path for path in named if path in files)], search, macros)
-        if not any(_MODULE_NAME.encode() in files.content(each) for each in reached if each[:5] == "tree/"):
-            name = first_user
+    if files and not is_ours and name != first_user and not may_use(_ASKS_FOR_NAME):
+        name = first_user
     prelude = None if is_ours else _prelude(flags, plan, file, name if uses_python else None)
     if is_cuda:
         own = flags.nvcc(plan, file, uses_python, prelude_path(prelude))
@@ -202,8 +200,7 @@ class ProjectFiles:
             self._by_file_name.setdefault(file_name(name), []).append(name)
         self.content = functools.cache(lambda name: self._paths[name].read_bytes())
         self.digest = functools.cache(self._digest)
-        self.included_by = functools.cache(self._included_by)
-        self.find = functools.cache(self._find)
+        self.includes = Includes(self)
 
     def __contains__(self, name: str) -> bool:
         return name in self._paths
@@ -231,16 +228,6 @@ class ProjectFiles:
             found.setdefault(path.stat().st_size, []).append(name)
         return found
 
-    def _included_by(self, name: str, search: tuple[str, ...]) -> set[str]:
-        folders = (posixpath.dirname(name), *search)
-        return {found for header in _scan(self.content(name)).headers for found in self.find(header, folders)}
-
-    def _find(self, header: str, folders: tuple[str, ...]) -> list[str]:
-        places = (posixpath.normpath(f"{folder}/{header}") for folder in folders)
-        return (
-            [found for place in places for found in self.in_any_case(place)] if self.namesakes(header) else []
-        )
-
     def _digest(self, name: str) -> str | None:
         return hashlib.sha256(self.content(name)).hexdigest() if name in self else None
 
@@ -256,75 +243,6 @@ def _matches(parts: Sequence[str], wanted: Sequence[str]) -> bool:
 def file_name(path: str) -> str:
     """In lower case, as Windows finds a header in any."""
     return path.replace("\\", "/").rpartition("/")[2].lower()
-
-
-def needs_python_headers(files: ProjectFiles, source: str, search: Sequence[str], macros: str = "") -> bool:
-    """A guess that only chooses flags. What an object depends on comes from the compiler."""
-    reached = _closure(files, [source], search, macros)
-    return any(_scan(files.content(name)).uses_python for name in reached if name.startswith("tree/"))
-
-
-def _closure(files: ProjectFiles, sources: Sequence[str], search: Sequence[str], macros: str) -> set[str]:
-    """All that `sources` may include. `macros` holds the #define lines that come before them."""
-    found, pending = set(sources), list(sources)
-    while pending:
-        while pending:
-            fresh = files.included_by(pending.pop(), tuple(search)) - found
-            found |= fresh
-            pending += fresh
-        scans = {name: _scan(files.content(name)) for name in found}
-        texts = [macros.encode(), *map(files.content, found)]
-        for name, macro in ((name, macro) for name, scan in scans.items() for macro in scan.by_macro):
-            headers = _headers_named(macro, texts)
-            if headers is None:
-                return set(files.names)
-            folders = (posixpath.dirname(name), *search)
-            fresh = {each for header in headers for each in files.find(header, folders)} - found
-            found |= fresh
-            pending += fresh
-    return found
-
-
-def _headers_named(macro: bytes, texts: Sequence[bytes]) -> set[str] | None:
-    """By any definition in `texts`. With none, it is the toolchain's or unused. None: it could be any."""
-    if not re.fullmatch(rb"\w+", macro):
-        return None
-    values = [value for text in texts for value in _definitions(text).get(macro, ())]
-    named = [_HEADER.match(value) for value in values]
-    return {_header_name(match[1]) for match in named if match} if all(named) else None
-
-
-@functools.lru_cache(maxsize=8192)
-def _definitions(text: bytes) -> dict[bytes, list[bytes]]:
-    found: dict[bytes, list[bytes]] = {}
-    for name, value in _DEFINE.findall(_spliced(text)):
-        found.setdefault(name, []).append(value)
-    return found
-
-
-class _Scan(NamedTuple):
-    headers: set[str]
-    by_macro: set[bytes]  # what follows each #include that names no header itself
-    uses_python: bool
-
-
-@functools.lru_cache(maxsize=8192)
-def _scan(text: bytes) -> _Scan:
-    spliced = _spliced(text)
-    matches = [*_INCLUDE.findall(spliced), *_INCLUDE.findall(_COMMENT.sub(b" ", spliced))]
-    return _Scan(
-        {_header_name(header) for header, _ in matches if header},
-        {macro for _, macro in matches if macro and not macro.startswith(b"/")},
-        bool(_PYTHON_API.search(text)),
-    )
-
-
-def _spliced(text: bytes) -> bytes:
-    return text.replace(b"\r\n", b"\n").removeprefix(b"\xef\xbb\xbf").replace(b"\\\n", b"")
-
-
-def _header_name(written: bytes) -> str:
-    return written.decode(errors="replace").replace("\\", "/")
 
 
 class Probes(NamedTuple):
