@@ -4,6 +4,7 @@ All that it needs beside its source is cached first, so the build can be offline
 """
 
 import contextlib
+import importlib.metadata
 import os
 import re
 import shlex
@@ -28,6 +29,7 @@ from wheelkiln.system import children
 from wheelkiln.system.errors import InputError, KilnError
 from wheelkiln.system.files import digest_of, remove
 from wheelkiln.system.terminal import Progress
+from wheelkiln.toolchains.beside_torch import Site, install_beside
 from wheelkiln.toolchains.environments import install_into, torch_environment
 from wheelkiln.toolchains.pythons import python_to_compile_for
 from wheelkiln.toolchains.windows.cuda import needs_tensor_map_overlay
@@ -68,6 +70,14 @@ def fetch(job: BuildJob) -> None:
     with _frontend_in_a_copy(job, jobs=1) as frontend:
         frontend.equip()
     provide_sccache(job)
+
+
+def declared_requirements(job: BuildJob) -> list[str]:
+    """Empty if the backend can say only by building the wheel."""
+    with _frontend_in_a_copy(job, jobs=1) as frontend, job.cache.scratch() as scratch:
+        frontend.equip()
+        info = frontend.prepare_metadata(scratch)
+        return (importlib.metadata.PathDistribution(Path(info)).requires or []) if info else []
 
 
 @contextlib.contextmanager
@@ -122,6 +132,10 @@ class _Frontend:
         with self._explained():
             asked = self._project.get_requires_for_build("wheel", job.recipe.backend.config_settings)
         equip_with(declared | asked)
+
+    def prepare_metadata(self, out: Path) -> str | None:
+        with self._explained():
+            return self._project.prepare("wheel", out, self._job.recipe.backend.config_settings)
 
     def build_wheel(self, out: Path, progress: Progress) -> Path:
         self._on_line = NinjaProgress(progress).read
@@ -207,13 +221,18 @@ def build_requirements(job: BuildJob, own: Iterable[str]) -> list[str]:
 
 
 def build_tools(requirements: list[str], python: Path, job: BuildJob) -> Path:
-    """A folder with these packages, for PYTHONPATH."""
-    key = digest_of([requirements, python])[:16]
-    return job.cache.entry(
-        "build-tools",
-        key,
-        lambda folder: install_into(folder, requirements, python, job.downloader, deps=True),
-    )
+    """A folder with these packages, for PYTHONPATH. One that needs torch gets the build's."""
+    build, downloader = job.build, job.downloader
+
+    def install(folder: Path) -> None:
+        if not build.torch:
+            install_into(folder, requirements, python, downloader, deps=True)
+            return
+        site = Site(torch_environment(build.python, build.torch, build.cuda, downloader).torch_dir.parent)
+        install_beside(site, folder, requirements, python, downloader, use_present=False)
+
+    key = digest_of([requirements, python, *([build.torch] if build.torch else [])])[:16]
+    return job.cache.entry("build-tools", key, install)
 
 
 def pinned_archives(job: BuildJob) -> dict[str, str]:

@@ -8,8 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from wheelkiln.config.recipe import Recipe
-from wheelkiln.gate.audit.packaging import MOVES_TORCH
-from wheelkiln.gate.environments import TORCH_EXTRA
+from wheelkiln.model.torch_family import MOVES_TORCH, TORCH_EXTRA
 
 _ONLY_IF_ASKED = f'extra == "{TORCH_EXTRA}"'
 

@@ -3,10 +3,11 @@
 import argparse
 import json
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from wheelkiln.cli.plan import add_selection, selected_project, show_commands
 from wheelkiln.cli.shared import (
@@ -16,6 +17,7 @@ from wheelkiln.cli.shared import (
     print_json,
     print_table,
 )
+from wheelkiln.config.matrix import Project
 from wheelkiln.gate.records import describe
 from wheelkiln.index.operations import Index
 from wheelkiln.model.axes import THIS_PLATFORM, Platform
@@ -23,7 +25,10 @@ from wheelkiln.model.catalog import split_channel
 from wheelkiln.model.wheelnames import parse_wheel_name
 from wheelkiln.pipeline.build import BuildResult, Request, build_matrix
 from wheelkiln.pipeline.host import Host, Settings
+from wheelkiln.pipeline.partition import Shard
+from wheelkiln.pipeline.shards import Result, ShardResult, build_shard
 from wheelkiln.plan.planner import Plan
+from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import write_atomic
 from wheelkiln.system.secrets import clean_data
 from wheelkiln.system.text import duration, size
@@ -63,6 +68,19 @@ def build_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("WHEELKILN_SHARED_CACHE") or None,
         help="a folder, s3:// or https:// address through which machines share objects and wheels",
     )
+    add(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="only compile share I of N, counted from 1, into the shared cache; a last plain build links",
+    )
+
+
+def _shard(text: str) -> Shard:
+    numbers = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 1/4 to 4/4")
+    return Shard(int(numbers[1]), int(numbers[2]))
 
 
 def _positive(text: str) -> int:
@@ -74,6 +92,8 @@ def _positive(text: str) -> int:
 def run_build(args: argparse.Namespace) -> int:
     project = selected_project(args)
     host = Host.create(Settings(args.offline, args.jobs, args.nvcc, args.cxx, args.shared_cache))
+    if args.shard:
+        return _run_shard(args, project, host)
     if args.dry_run:
         show_commands(project, host, args.names, as_json=args.json)
         return 0
@@ -101,6 +121,52 @@ def run_build(args: argparse.Namespace) -> int:
         if index and commands:
             _print_commands(commands, index.front_page(url))
     return min((outcome.error.exit_code for outcome in outcomes if outcome.error), default=0)
+
+
+def _run_shard(args: argparse.Namespace, project: Project, host: Host) -> int:
+    """It takes the last job's flags too, such as --index and --out, and has no use for them."""
+    if args.dry_run:
+        raise InputError("--shard cannot go with --dry-run, which fetches no source to divide.", "Drop one.")
+    outcome = build_shard(project, host, args.shard, args.names, refresh=args.refresh, driver=args.driver)
+    for error in outcome.errors.values():
+        host.reporter.note(f"error: {error}")
+    if args.report:
+        write_atomic(args.report, json.dumps(clean_data(_shard_json(outcome)), indent=1))
+    if args.json:
+        print_json(_shard_json(outcome))
+    else:
+        _print_shard(outcome)
+    return min((error.exit_code for error in outcome.errors.values()), default=0)
+
+
+def _shard_json(outcome: ShardResult) -> dict[str, Any]:
+    return summary_json([], {}) | {
+        "failed": [{"build": id, "message": e.message, "fix": e.fix} for id, e in outcome.errors.items()],
+        "shard": {
+            "number": outcome.shard.number,
+            "of": outcome.shard.of,
+            "total_files": outcome.total,
+            "files": [file._asdict() for file in outcome.files],
+            "skipped": [{"build": id, "reason": reason} for id, reason in outcome.skipped.items()],
+        },
+    }
+
+
+def _print_shard(outcome: ShardResult) -> None:
+    print()
+    counts = Counter((file.build, file.result) for file in outcome.files)
+    if counts:
+        results = get_args(Result)
+        builds = dict.fromkeys(build for build, _ in counts)
+        print_table(("build", *results), ([b, *(counts[b, result] for result in results)] for b in builds))
+        print()
+    for build, reason in outcome.skipped.items():
+        print(f"No shard compiles {build}: {reason}.")
+    share = f"Shard {outcome.shard} has {len(outcome.files)} of the {outcome.total} files"
+    if outcome.errors:
+        print(f"{share}, and has failed.")
+    else:
+        print(f"{share}, and is done. When all shards are, run this without --shard to link.")
 
 
 def summary_json(outcomes: Sequence[BuildResult], commands: Commands) -> dict[str, Any]:

@@ -20,15 +20,13 @@ from wheelkiln.gate.runner.supervise import Rig
 from wheelkiln.model import compat
 from wheelkiln.model.axes import THIS_PLATFORM, CudaVersion, Platform, PythonVersion, TorchVersion
 from wheelkiln.model.cells import Cell
+from wheelkiln.model.torch_family import TORCH_EXTRA
 from wheelkiln.system.errors import KilnError
 from wheelkiln.system.files import copy_atomic, digest_of, load_table
 
 if TYPE_CHECKING:
     from wheelkiln.toolchains.emulators import Emulator
     from wheelkiln.toolchains.environments import TorchEnvironment
-
-# The extra of our wheels that holds what could make an installer replace torch. The tests get it.
-TORCH_EXTRA = "with-torch"
 
 
 class Setting(NamedTuple):

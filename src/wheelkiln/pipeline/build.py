@@ -27,6 +27,7 @@ from wheelkiln.pipeline import wheelhouse
 from wheelkiln.pipeline.host import Host
 from wheelkiln.pipeline.prove import Proving
 from wheelkiln.pipeline.publish import release_held, supply_headers
+from wheelkiln.pipeline.shards import warn_of_missing_shares
 from wheelkiln.pipeline.sources import settle_sources
 from wheelkiln.pipeline.wheelhouse import (
     WHEELHOUSE,
@@ -202,6 +203,7 @@ class _Factory:
         if made := order.cached():
             return made
         build, cuda = order.build, order.toolkit
+        warn_of_missing_shares(order, self._host)
         if cuda and build.os == THIS_PLATFORM:
             trial = toolchains.provide(cuda, self._host.compilers).trial
             if trial and trial != build.package:
@@ -269,11 +271,14 @@ def _fetch(project: Project, build: Build, host: Host, every_cell: bool) -> Kiln
     try:
         if build.builder == "adopt":
             sources.fetch_wheel(pin, build.python, build.os, host.downloader)
+            declared = None
         else:
-            Order(build, recipe, pin, host.compilers).fetch()
+            order = Order(build, recipe, pin, host.compilers)
+            order.fetch()
+            declared = order.requirements()
         # The build goes on without an emulator too, and its wheel then waits for a real machine.
         with contextlib.suppress(NoEmulator):
-            environments.fetch(recipe, build.cells, host.downloader, every_cell=every_cell)
+            environments.fetch(recipe, build.cells, host.downloader, every_cell=every_cell, declared=declared)
         # The offline machine may lack the Pythons that are installed here.
         for python in sorted({build.python, *(cell.python for cell in build.cells)}):
             if name := pythons.conda_set(python):

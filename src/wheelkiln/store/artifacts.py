@@ -1,19 +1,20 @@
 """Compiled objects and finished wheels, kept by their inputs in the cache and in the shared cache.
 
-The shared cache only saves time, so its failures are warnings.
+The shared cache only saves time, so its failures are warnings. The methods for shards raise them.
 """
 
 import contextlib
+import io
 import json
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from wheelkiln.store.cache import FORMAT, Cache
-from wheelkiln.store.shared import Store
+from wheelkiln.store.shared import Store, read_from, write_to
 from wheelkiln.system.errors import KilnError, Unreachable
 from wheelkiln.system.files import digest_of, sha256_file, write_atomic
 
@@ -32,6 +33,7 @@ class Artifacts:
         self._cache, self._kind, self._location = cache, kind, shared and shared.location
         # Each is given up when the server fails it: one that is down costs half a minute a request.
         self._reading = self._writing = shared
+        self._shared = shared
 
     def get(self, key: str) -> Path | None:
         if folder := self._cache.find(self._kind, key, _is_sound):
@@ -48,12 +50,7 @@ class Artifacts:
 
     def manifest(self, key: str, parse: Callable[[Any], T]) -> Iterator[T]:
         """What was added under this key here, and then on other machines. Damaged entries are left out."""
-        for entry in self._manifest_entries(key):
-            try:
-                parsed = parse(entry)
-            except (TypeError, ValueError):
-                continue
-            yield parsed
+        return _parsed(self._manifest_entries(key), parse)
 
     def add_to_manifest(self, key: str, entry: object) -> None:
         """Two machines that add at once can lose one entry in the shared store, until it is added again."""
@@ -64,13 +61,46 @@ class Artifacts:
             write_atomic(file, text)
         if not (store := self._writing) or marker.exists():
             return
-        shared, ours = self._shared_manifest(key), json.loads(text)
-        with self._writing_shared(), self._cache.scratch() as scratch:
-            if ours not in shared:
+        shared = self._shared_manifest(key)
+        with self._writing_shared():
+            self._extend_manifest(store, key, shared, entry)
+            marker.touch()
+
+    def share_note(self, kind: str, key: str, content: bytes) -> None:
+        """A small fact about an entry. Its loss is not worth a second warning."""
+        if store := self._writing:
+            with contextlib.suppress(OSError, KilnError):
+                write_to(store, f"v{FORMAT}/{kind}/{key}", content, self._cache)
+
+    # For shards: these ask the shared store itself, whatever this machine holds or remembers of it.
+
+    def shared_note(self, kind: str, key: str) -> bytes | None:
+        return read_from(self._shared, f"v{FORMAT}/{kind}/{key}", self._cache) if self._shared else None
+
+    def is_shared(self, key: str) -> bool:
+        return bool(self._shared and self._shared.size(self._name(key)))
+
+    def shared_manifest(self, key: str, parse: Callable[[Any], T]) -> list[T]:
+        return list(_parsed(self._sound_manifest(key), parse))
+
+    def share(self, key: str, file: Path, manifest: str, entry: object) -> None:
+        assert self._shared
+        if not self.is_shared(key):
+            self._send(self._shared, key, file)
+        self._extend_manifest(self._shared, manifest, self._sound_manifest(manifest), entry)
+
+    def _sound_manifest(self, key: str) -> list[Any]:
+        try:
+            return self._read_manifest(self._shared, key) if self._shared else []
+        except _DAMAGE:
+            return []
+
+    def _extend_manifest(self, store: Store, key: str, shared: list[Any], entry: object) -> None:
+        if (ours := json.loads(json.dumps(entry))) not in shared:
+            with self._cache.scratch() as scratch:
                 with zipfile.ZipFile(scratch / "packed", "w", zipfile.ZIP_DEFLATED) as packed:
                     packed.writestr("manifest.json", json.dumps([ours, *shared][:_MANIFEST_LIMIT]))
                 store.put(self._name(f"{key}-manifest"), scratch / "packed")
-            marker.touch()
 
     def _manifest_entries(self, key: str) -> Iterator[Any]:
         seen = []
@@ -85,12 +115,16 @@ class Artifacts:
 
     def _shared_manifest(self, key: str) -> list[Any]:
         if store := self._reading:
-            with self._reading_shared(), self._cache.scratch() as scratch:
-                if store.get(self._name(f"{key}-manifest"), scratch / "packed"):
-                    with zipfile.ZipFile(scratch / "packed") as packed:
-                        entries = json.loads(packed.read("manifest.json"))
-                    return entries if isinstance(entries, list) else []
+            with self._reading_shared():
+                return self._read_manifest(store, key)
         return []
+
+    def _read_manifest(self, store: Store, key: str) -> list[Any]:
+        if (content := read_from(store, self._name(f"{key}-manifest"), self._cache)) is None:
+            return []
+        with zipfile.ZipFile(io.BytesIO(content)) as packed:
+            entries = json.loads(packed.read("manifest.json"))
+        return entries if isinstance(entries, list) else []
 
     def _keep(self, key: str, file: Path) -> Path:
         def fill(folder: Path) -> None:
@@ -105,8 +139,12 @@ class Artifacts:
         return folder / f"shared-{digest_of(self._location)[:12]}"
 
     def _upload(self, store: Store, key: str, file: Path) -> None:
+        with self._writing_shared():
+            self._send(store, key, file)
+
+    def _send(self, store: Store, key: str, file: Path) -> None:
         # A zip of one member carries the file's name and a checksum in one atomic piece.
-        with self._writing_shared(), self._cache.scratch() as scratch:
+        with self._cache.scratch() as scratch:
             with zipfile.ZipFile(scratch / "packed", "w") as packed:
                 packed.write(file, file.name)
             store.put(self._name(key), scratch / "packed")
@@ -142,6 +180,15 @@ class Artifacts:
 
     def _name(self, key: str) -> str:
         return f"v{FORMAT}/{self._kind}/{key}.zip"
+
+
+def _parsed(entries: Iterable[Any], parse: Callable[[Any], T]) -> Iterator[T]:
+    for entry in entries:
+        try:
+            parsed = parse(entry)
+        except (TypeError, ValueError):
+            continue
+        yield parsed
 
 
 def _file_in(folder: Path) -> Path:

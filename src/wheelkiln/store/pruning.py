@@ -27,6 +27,7 @@ KINDS = {
     "test-wheels": "sample wheels for wheelkiln's own tests",
     "objects": "compiled files",
     "wheels": "finished wheels",
+    "backend-wheels": "wheels as a project's own backend made them",
     "numbered": "finished wheels under an index's revision",
     "probes": "what installed programs answered",
     "timings": "how long each file took to compile",

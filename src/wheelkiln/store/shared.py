@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
+from wheelkiln.store.cache import Cache
 from wheelkiln.system.files import copy_atomic, remove
 
 
@@ -14,6 +15,9 @@ class Store(Protocol):
 
     def get(self, name: str, target: Path) -> bool:
         """False when the store does not hold `name`."""
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file, and -1 if a server does not say."""
 
     def put(self, name: str, source: Path) -> None:
         """Readers see all of it or nothing."""
@@ -33,8 +37,25 @@ class SharedFolder:
             return False
         return True
 
+    def size(self, name: str) -> int | None:
+        try:
+            return (self._root / name).stat().st_size
+        except FileNotFoundError:
+            return None
+
     def put(self, name: str, source: Path) -> None:
         copy_atomic(source, self._root / name)
 
     def delete(self, name: str) -> None:
         remove(self._root / name)
+
+
+def read_from(store: Store, name: str, cache: Cache) -> bytes | None:
+    with cache.scratch() as scratch:
+        return (scratch / "file").read_bytes() if store.get(name, scratch / "file") else None
+
+
+def write_to(store: Store, name: str, content: bytes, cache: Cache) -> None:
+    with cache.scratch() as scratch:
+        (scratch / "file").write_bytes(content)
+        store.put(name, scratch / "file")

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
@@ -13,7 +13,7 @@ from wheelkiln.builders.cmake.dispatcher import Dispatcher
 from wheelkiln.builders.cmake.flags import Externals, Flags, compiler_env
 from wheelkiln.builders.cmake.objects import Objects
 from wheelkiln.builders.cmake.project import literal, units_of, write_project
-from wheelkiln.builders.cmake.units import Unit, lay_out
+from wheelkiln.builders.cmake.units import LinkedModule, Unit, lay_out
 from wheelkiln.builders.job import BuildJob, build_failure
 from wheelkiln.builders.pool import JobPool
 from wheelkiln.model import compat
@@ -29,13 +29,20 @@ _BRIDGE_HINT = (
 _SDK_PYTHON = PythonVersion(3, 12)
 
 
-def build(job: BuildJob, out: Path, pool: JobPool, *, kernels_only: bool = False) -> Path:
-    """With `kernels_only` the CUDA files' objects go into the cache, and the wheel has no module."""
-    externals = find_externals(job)
+def build(
+    job: BuildJob,
+    out: Path,
+    pool: JobPool,
+    *,
+    kernels_only: bool = False,
+    only: Collection[str] | None = None,
+) -> Path:
+    """With `kernels_only`, or the keys of `only` some units, those objects are cached and none is linked."""
     with project_folder(job) as folder:
         objects = Objects(job, folder)
-        flags = Flags(job.recipe, job.build, job.toolchain, linked_into(folder, externals))
-        modules = lay_out(flags, job.tree)
+        flags, modules = laid_out(job, folder)
+        if only is not None:
+            modules = [replace(m, units=tuple(u for u in m.units if u.key in only)) for m in modules]
         if kernels_only:
             modules = [replace(m, units=tuple(u for u in m.units if u.is_cuda)) for m in modules]
         units = units_of(modules)
@@ -46,15 +53,21 @@ def build(job: BuildJob, out: Path, pool: JobPool, *, kernels_only: bool = False
             if not any(unit.is_cuda for unit in missing):
                 turn.close()
             cached = {unit.key for unit in units if unit not in missing}
-            write_project(folder, job.tree, flags, modules, cached, link=not kernels_only)
+            write_project(folder, job.tree, flags, modules, cached, link=not kernels_only and only is None)
             dispatcher = Dispatcher(job, folder / "build", missing, pool, objects)
             what = f"the GPU code of {job.build.id}" if kernels_only else job.build.id
+            what = what if only is None else f"a share of {what}"
             title = f"Building {what} ({len(missing)} of {len(units)} files to compile)"
             with job.cache.reporter.step(title) as progress, dispatcher.listening(progress) as address:
                 done = _run_backend(job, folder, out, address, len(missing))
                 _raise_on_failure(job, flags, dispatcher, done)
     objects.leave_record(out)
     return next(out.glob("*.whl"))
+
+
+def laid_out(job: BuildJob, folder: Path) -> tuple[Flags, list[LinkedModule]]:
+    flags = Flags(job.recipe, job.build, job.toolchain, linked_into(folder, find_externals(job)))
+    return flags, lay_out(flags, job.tree)
 
 
 def fetch(job: BuildJob) -> None:

@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wheelkiln.builders.cmake.objects import Objects, files_read, report_flags
+from wheelkiln.builders.cmake.timings import Timings
 from wheelkiln.builders.cmake.units import Unit
 from wheelkiln.builders.job import BuildJob
 from wheelkiln.builders.pool import ALL_MEMORY, JobPool, Ticket
-from wheelkiln.model.cells import Build
-from wheelkiln.store.cache import Cache
 from wheelkiln.system.errors import KilnError
-from wheelkiln.system.files import digest_of, write_atomic
 from wheelkiln.system.terminal import Progress
 from wheelkiln.system.text import duration
 
@@ -44,7 +42,7 @@ class Dispatcher:
         self, job: BuildJob, folder: Path, units: Sequence[Unit], pool: JobPool, objects: Objects
     ) -> None:
         """`folder` is where the compilers run."""
-        timings = Timings(job.cache, job.build)
+        timings = Timings(job.cache, job.build, objects.store)
         self._toolchain, self._folder = job.toolchain, folder
         self._units = {unit.target: unit for unit in units}
         expected = {unit: timings.expected(unit) for unit in units}
@@ -145,27 +143,6 @@ class Dispatcher:
             self._estimate.finished[unit] = time.monotonic()
             unstarted = set() if succeeded else self._tickets.keys() - self._estimate.started.keys()
             self._pool.release(self._tickets[other] for other in (unit, *unstarted))
-
-
-class Timings:
-    """How long each file took last time, so that the longest can start first."""
-
-    def __init__(self, cache: Cache, build: Build) -> None:
-        self._cache, self._build = cache, build
-
-    def expected(self, unit: Unit) -> float:
-        try:
-            return max(float(self._path(unit).read_text(encoding="ascii")), 0.1)
-        except (OSError, ValueError):
-            return max(unit.seconds, 0.1)
-
-    def record(self, unit: Unit, seconds: float) -> None:
-        write_atomic(self._path(unit), f"{seconds:.1f}")
-
-    def _path(self, unit: Unit) -> Path:
-        return self._cache.path(
-            "timings", digest_of([self._build.package, self._build.abi, unit.file, unit.code])[:16]
-        )
 
 
 class Estimate:

@@ -64,6 +64,22 @@ class Objects:
                 return key
         return None
 
+    def is_shared(self, command: str) -> bool:
+        """Whether another machine would find it. Nothing on this one counts, and a failure is raised."""
+        manifest = self.store.shared_manifest(command, Inputs.from_json)
+        return any(self.store.is_shared(self._key(command, inputs)) for inputs in manifest)
+
+    def share(self, command: str) -> None:
+        """Makes `is_shared` true of an object that this machine has, or raises."""
+        if self.is_shared(command):
+            return
+        for inputs in self.store.manifest(command, Inputs.from_json):
+            if file := self.store.get(key := self._key(command, inputs)):
+                self.store.share(key, file, command, inputs)
+                break
+        if not self.is_shared(command):
+            raise KilnError("it is not there afterwards.")
+
     def keep(self, command: str, unit: Unit, made: Path, reported: Sequence[str] | None) -> str:
         inputs = self._finder.inputs_of(unit, reported)
         key = self._key(command, inputs)
@@ -117,6 +133,11 @@ class WheelCache:
                 self._wheels.add_to_manifest(key, outside)
                 return wheel
         return None
+
+    def is_shared(self, key: str) -> bool:
+        disk, manifest = Disk(), self._wheels.shared_manifest(key, Outside.from_json)
+        keys = [key, *(digest_of([key, outside, disk.state(outside)])[:40] for outside in manifest)]
+        return any(map(self._wheels.is_shared, keys))
 
     def put(self, key: str, wheel: Path, out: Path) -> Path:
         """`out` is the folder that the builder was given."""
@@ -192,7 +213,7 @@ class InputFinder:
     def inputs_of(self, unit: Unit, reported: Sequence[str] | None) -> Inputs:
         """Without a report that makes sense, the object depends on every file of the project."""
         build = self._folder / "build"
-        named = list(paths_in(self._job.recipe.compile.nvcc_flags, build)) if unit.is_cuda else []
+        named = list(paths_in(unit.given, build))
         named_files = [path for path in named if (build / path).is_file()]
         places = [self._place(path) for path in {*(reported or ()), *named_files}]
         read = self._with_copies(place.name for place in places if place.name)
