@@ -1,0 +1,145 @@
+"""`new`: from a source to a recipe, by way of what the project's own setup.py declares."""
+
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from wheelkiln.client.environment import find_gpus
+from wheelkiln.config.groups import Group
+from wheelkiln.config.matrix import Matrix, recipe_names
+from wheelkiln.config.reading import read_toml, validate
+from wheelkiln.config.recipe import Recipe
+from wheelkiln.model import compat
+from wheelkiln.model.axes import THIS_PLATFORM, CudaVersion, PythonVersion, TorchVersion
+from wheelkiln.model.findings import few
+from wheelkiln.pipeline.host import Host
+from wheelkiln.pipeline.new import draft
+from wheelkiln.pipeline.new.declaration import Machine, Runner, recorded_metadata
+from wheelkiln.pipeline.new.origin import Origin, locate
+from wheelkiln.pipeline.new.recipe import OVERLAY, Writer
+from wheelkiln.pipeline.new.switches import Switches
+from wheelkiln.system.errors import InputError
+from wheelkiln.system.files import remove, replace, write_atomic
+from wheelkiln.toolchains import environments
+
+RECIPES, MATRIX = Path("recipes"), Path("matrix.toml")
+_PROJECT_FILES = ("setup.py", "pyproject.toml", "setup.cfg")
+_USUAL_SMS = (80, 86, 89, 90)
+_USUAL_PYTHON = PythonVersion(3, 12, False)
+
+
+@dataclass(frozen=True)
+class Written:
+    name: str
+    version: str
+    recipe: Path
+    modules: list[str]
+    to_fill_in: list[str]
+    new_matrix: Path | None
+    is_in_matrix: bool
+    hides_bundled: bool
+
+
+def write_recipe(
+    source: str, host: Host, switches: Switches, sms: Sequence[int], subdirectory: str
+) -> Written:
+    """Into the current folder. Where that has no matrix, it gets one with which the recipe can be built."""
+    matrix = validate(Matrix, read_toml(MATRIX), MATRIX) if MATRIX.exists() else None
+    origin = locate(source, host.downloader)
+    project = _project_folder(origin, subdirectory or origin.subdirectory)
+    _refuse_to_overwrite(recorded_metadata(origin.files).get("Name", ""))
+    machine = _machine(host, matrix, sms)
+    with host.cache.scratch() as scratch:
+        runner = Runner(origin, project, machine, host.downloader, scratch, host.cache.log("new"))
+        with host.reporter.step("Run the project's setup.py"):
+            run = runner.learn(switches)
+        writer = Writer(runner, run, RECIPES)
+    name, text, to_fill_in = writer.name, draft.text_of(writer.tables), draft.questions(writer.tables)
+    _refuse_to_overwrite(name)
+    path = RECIPES / name / "recipe.toml"
+    try:
+        validate(Recipe, tomllib.loads(text), path)
+    except InputError as error:  # the rest of the recipe is still worth having
+        to_fill_in.append(str(error))
+    _save(path, text, writer.overlay)
+    if not matrix:
+        write_atomic(MATRIX, _first_matrix(name, machine))
+    listed = not matrix or name in (each.replace("_", "-") for each in matrix.packages)
+    modules = [table.values["name"] for table in writer.tables if table.heading == "[[modules]]"]
+    new_matrix = None if matrix else MATRIX
+    return Written(
+        name, writer.version, path, modules, to_fill_in, new_matrix, listed, name in recipe_names()
+    )
+
+
+def _project_folder(origin: Origin, asked: str) -> str:
+    folder = PurePosixPath(asked.replace("\\", "/"))
+    if any(str(folder / name) in origin.files for name in _PROJECT_FILES):
+        return str(folder)
+    others = sorted(str(path.parent) for path in map(PurePosixPath, origin.files) if path.name == "setup.py")
+    if len(others) == 1 and not asked:
+        return others[0]
+    raise InputError(
+        f"The source has no setup.py or pyproject.toml {f'in {asked}' if asked else 'at its top'}.",
+        f"Choose one with --subdirectory: {few(others)}." if others else "Write its recipe by hand.",
+    )
+
+
+def _refuse_to_overwrite(name: str) -> None:
+    spelled = re.sub(r"[-_.]+", "-", name).lower()
+    for folder in RECIPES.glob("*"):
+        if folder.name.lower().replace("_", "-") == spelled and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(
+                f"{folder} is already there, and is left as it is.", "Move it aside to get a new recipe."
+            )
+
+
+def _save(path: Path, text: str, overlay: dict[str, bytes]) -> None:
+    """The folder appears whole or not at all."""
+    staging = path.parent.with_name(f".{path.parent.name}.{os.getpid()}")
+    try:
+        for name, content in overlay.items():
+            write_atomic(staging / OVERLAY / name, content)
+        write_atomic(staging / path.name, text)
+        if path.parent.is_dir():
+            path.parent.rmdir()
+        replace(staging, path.parent)
+    finally:
+        remove(staging)
+
+
+def _machine(host: Host, matrix: Matrix | None, sms: Sequence[int]) -> Machine:
+    """Any real torch will do, so one that is cached spares a download of gigabytes."""
+    groups: list[Matrix | Group] = [matrix, *matrix.groups.values()] if matrix else []
+    pythons = [python for group in groups for python in group.python]
+    torches = [torch for group in groups for torch in group.torch if isinstance(torch, TorchVersion)]
+    cached = []
+    for marker in host.cache.root.glob(f"{environments.KIND}/*.done"):
+        if parts := re.fullmatch(r"(cp\d+t?)-torch([\d.]+)-(cu\d+|pypi)", marker.stem):
+            cuda = None if parts[3] == "pypi" else CudaVersion.parse(parts[3])
+            cached.append((PythonVersion.parse(parts[1]), TorchVersion.parse(parts[2]), cuda))
+    python, torch, cuda = max(
+        cached,
+        key=lambda each: (each[1] in torches, each[0] in pythons, each[1], each[0]),
+        default=(max(pythons, default=_USUAL_PYTHON), max(torches, default=compat.newest_torch()), None),
+    )
+    environment = environments.torch_environment(python, torch, cuda, host.downloader)
+    wanted = sms or [sm for group in groups for sm in group.sm]
+    wanted = wanted or [gpu.sm for gpu in find_gpus().gpus if gpu.sm in compat.gpu_families()] or _USUAL_SMS
+    return Machine(
+        environment, str(environment.cuda or compat.release_of_torch(torch).pypi_cuda), sorted(set(wanted))
+    )
+
+
+def _first_matrix(name: str, machine: Machine) -> str:
+    axes = draft.Table()
+    axes.note("python", "Written by `wheelkiln new`. List here what your team runs.")
+    axes.put("python", str(machine.environment.python))
+    axes.put("torch", str(machine.environment.torch))
+    axes.put("cuda", machine.cuda)
+    axes.put("sm", list(machine.sms))
+    axes.put("os", str(THIS_PLATFORM.value))
+    return f"{axes.text()}\n[packages.{name}]\n"
