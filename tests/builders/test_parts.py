@@ -42,6 +42,7 @@ def test_the_pool_starts_the_longest_jobs_that_fit_its_cores_and_memory():
         ('\ufeff#include "INC\\B.h"\r', True),
         ('/* first */ #include /* then */ \\\n "inc/b.h"', True),
         ("#include <vector>", False),
+        ("// as PyTorch does", False),
         ("#include GIVEN", True),
         ("#ifdef PLUG_IN\n#include PLUG_IN\n#endif", False),
         ('#define A B\n#define B "inc/a.h"\n#include A // why', True),

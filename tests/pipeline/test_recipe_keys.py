@@ -7,6 +7,10 @@ import zipfile
 import pytest
 
 from wheelkiln.binary.archive import read_provenance
+from wheelkiln.binary.wheel import open_wheel
+from wheelkiln.client import records
+from wheelkiln.client.environment import Distribution
+from wheelkiln.gate.audit import audit_wheel
 
 pytestmark = [pytest.mark.linux, pytest.mark.network, pytest.mark.slow]
 
@@ -99,6 +103,17 @@ def test_a_wheel_of_top_level_modules_and_libraries(team, tmp_path):
     assert read_provenance(wheel).libraries == ["kit_one", "kit_two"]
     (evidence,) = (team.folder / "index").rglob("*.evidence.json")
     assert '"kit_two": "ok"' in evidence.read_text()
+    installed = Distribution("kit", "1.0", next((tmp_path / "site").glob("*.dist-info")))
+    assert [name for name, _ in records.modules(installed)] == ["kit", "kit_native"]
+
+
+def test_the_same_recipe_is_cross_built_for_windows(team):
+    write(team, os=["windows"])
+    team.build("--out", "out")
+    wheel = open_wheel(next((team.folder / "out").glob("*.whl")))
+    assert "kit.py" in wheel.contents.sha256
+    assert set(wheel.binaries["kit_one.pyd"].exports) == {"answer"}
+    assert audit_wheel(wheel.contents.path).passed
 
 
 def test_a_library_that_nothing_loads_must_still_load(team):

@@ -167,7 +167,14 @@ def modules(distribution: Distribution) -> list[tuple[str, Path | None]]:
     names = [name for name in names if words & set(re.split(r"[._]", name.lower()))] or names
     found: list[tuple[str, Path | None]] = [(name, None) for name in names]
     site = distribution.metadata.parent
-    return found + [(name, site / path) for path in paths if (name := extension_name(path))]
+    named, skipped = ((extension_name(path), site / path) for path in paths), libraries(distribution)
+    return found + [(name, file) for name, file in named if name and name not in skipped]
+
+
+def libraries(distribution: Distribution) -> list[str]:
+    """Its package chooses among these. Loading them all could register an operator twice."""
+    made = provenance(distribution)
+    return made.libraries if made else []
 
 
 def extension_name(path: PurePosixPath) -> str | None:

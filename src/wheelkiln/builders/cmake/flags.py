@@ -210,7 +210,7 @@ class Flags:
         outside = self.externals
         folders = [outside.torch_libs, *(outside.cuda_libs if with_cuda else ())]
         if named_libraries.of_toolkit(named) and not self._is_msvc:
-            folders += self._stub_folders()
+            folders += self.stub_folders()
         if self.build.os == "windows":
             python = self.build.python
             libraries.append("python3" if self.build.abi3 else python.tag.replace("cp", "python"))
@@ -221,7 +221,7 @@ class Flags:
             return ["/MANIFEST:NO", *self.toolchain.link_flags, *found]
         return ["-s", *self._gnu_link(module, searched, libraries), *self.toolchain.link_flags]
 
-    def _stub_folders(self) -> list[PurePath]:
+    def stub_folders(self) -> list[Path]:
         """The toolkit's libraries without their code, which torch brings. They lie beside their headers."""
         return [folder.parent / "lib" / "stubs" for folder in self.toolchain.cuda_include_dirs]
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from wheelkiln.builders.cmake.units import ProjectFiles
 
-PYTHON_API = re.compile(rb"\bpy::|\bpybind11::|\bPYBIND11_|\bPy[A-Z_]\w*|<pybind11/")
+PYTHON_API = re.compile(rb"\bpy::|\bpybind11::|\bPYBIND11_|\bPy(?!Torch|PI\b)[A-Z_]\w*|<pybind11/")
 
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include(?:_next)?[ \t]*(\S.*)", re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\(([^)\n]*)\))?[ \t]*(.*)", re.MULTILINE)

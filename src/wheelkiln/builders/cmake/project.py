@@ -19,6 +19,7 @@ from wheelkiln.builders.cmake.units import (
 from wheelkiln.config.recipe import Recipe
 from wheelkiln.model import compat
 from wheelkiln.model.cells import Build
+from wheelkiln.plan import libraries
 from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import write_atomic
 from wheelkiln.system.secrets import without_credentials
@@ -52,6 +53,7 @@ def write_project(
                 f"{flags.recipe.path}: compile.python-files: {file} is not in the source.",
                 "Correct it, or the source's `layout`.",
             )
+    _require_libraries(flags, modules)
     units = [unit for unit in units_of(modules) if unit.key not in cached]
     write_sources(folder, tree, units)
     write_atomic(
@@ -59,6 +61,22 @@ def write_project(
         _cmake_lists(units, modules if link else (), flags.recipe.compile.python_files),
     )
     write_atomic(folder / "pyproject.toml", _pyproject(flags))
+
+
+def _require_libraries(flags: Flags, modules: Sequence[LinkedModule]) -> None:
+    """Before the compile, where the toolkit is laid out as NVIDIA does it. A distribution's may not be."""
+
+    def has(name: str) -> bool:
+        return any((folder / f"lib{name}.so").exists() for folder in flags.stub_folders())
+
+    for module in modules if has("cublas") else ():
+        for name in libraries.of_toolkit(libraries.named_for(flags.recipe, module.plan.module)):
+            if not (has(name) or any(Path(at, f"lib{name}.so").exists() for at in flags.externals.cuda_libs)):
+                raise InputError(
+                    f"{flags.recipe.path}: libraries: the CUDA toolkit has no {name}.",
+                    "The pinned toolkits have cublas, cublasLt, cusparse and cusolver. "
+                    "For another, install a toolkit that has it and pass --nvcc.",
+                )
 
 
 def write_sources(folder: Path, tree: Path, units: Iterable[Unit]) -> None:

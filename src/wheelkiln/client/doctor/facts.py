@@ -71,7 +71,11 @@ def importables(environment: Environment, package: Traits) -> list[Importable]:
         return [(package.folder, None)]
     recorded = (each for found in environment.copies_of(package.name)[:1] for each in records.modules(found))
     beside = [(name, file) for name, file in recorded if file and "." not in name]
-    return [*with_extensions(environment, package.folder), *beside]
+    skipped = [name for found in environment.copies_of(package.name)[:1] for name in records.libraries(found)]
+    return [
+        *(each for each in with_extensions(environment, package.folder) if each[0] not in skipped),
+        *beside,
+    ]
 
 
 def needs_here(environment: Environment, package: Traits) -> tuple[str, ...]:

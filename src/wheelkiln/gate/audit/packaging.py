@@ -15,14 +15,11 @@ from wheelkiln.binary.archive import Recorded, WheelFile, parse_record, path_fau
 from wheelkiln.binary.wheel import Wheel, parse_requirement
 from wheelkiln.model import compat
 from wheelkiln.model.findings import REBUILD, Finding, Level, few
+from wheelkiln.model.torch_family import MOVES_TORCH
 
 _NOT_RECORDED = re.compile(r"[^/]+\.dist-info/RECORD(\.jws|\.p7s)?")
 _STRONG_HASHES = ("sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 _LICENCE_FILE = re.compile(r"(^|/)(licen[cs]es/|(licen[cs]e|copying)[^/]*$)", re.IGNORECASE)
-# torch, the packages that pin it, and those that it pins.
-MOVES_TORCH = re.compile(
-    r"torch(vision|audio)?|xformers|cuda-toolkit|nvidia-(cu|nccl|nvjitlink|nvshmem|nvtx).*"
-)
 
 
 def hygiene(wheel: Wheel) -> Level:
