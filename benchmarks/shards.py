@@ -84,11 +84,11 @@ def figures(args: argparse.Namespace, flags: Sequence[str], folder: Path) -> Fig
     yield "run", {"package": args.package, "flags": flags, "cores": usable_cores(), "guesses": args.guesses}
 
     one = Machine(folder / "one", host, words)
-    whole = one.build()
+    whole = one.build("--shared-cache", folder / "first")
     yield "one_build", whole | {"longest_file": one.longest_file()}
     if not args.guesses:
         cache = host.cache.root.name
-        shutil.copytree(folder / "one/cache" / cache / "timings", folder / "shared" / cache / "timings")
+        shutil.copytree(folder / "first" / cache / "timings", folder / "shared" / cache / "timings")
 
     def shard(number: int) -> dict[str, Any]:
         jobs = ["--jobs", str(max(usable_cores() // args.shards, 1))] if args.side_by_side else []

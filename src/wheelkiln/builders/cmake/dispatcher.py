@@ -110,7 +110,7 @@ class Dispatcher:
             _send(stream, " ".join(["compile", *more, *report_flags(unit, self._toolchain)]))
             result = _receive(stream)
             if result["status"] == 0:
-                return self._keep(unit, Path(result["object"]), result["depfile"], started)
+                return self._keep(unit, result, time.monotonic() - started)
             was_killed = result["status"] in _KILLED or _OUT_OF_MEMORY.search(result["output"])
             if not was_killed or ticket.gigabytes == ALL_MEMORY:
                 self.failure = self.failure or Failure(unit, result["output"] or f"{_name(unit)}: Killed")
@@ -118,10 +118,11 @@ class Dispatcher:
             self._retry_alone(unit, ticket)
         return False
 
-    def _keep(self, unit: Unit, made: Path, depfile: str | None, started: float) -> bool:
+    def _keep(self, unit: Unit, result: Mapping[str, Any], seconds: float) -> bool:
         try:
-            self._objects.keep(unit.key, unit, made, files_read(unit, self._folder, depfile))
-            self._timings.record(unit, time.monotonic() - started)
+            read = files_read(unit, self._folder, result["depfile"])
+            self._objects.keep(unit.key, unit, Path(result["object"]), read)
+            self._timings.record(unit, seconds, result.get("cpu"))
         except (OSError, KilnError) as error:
             self.error = error
         return self.error is None

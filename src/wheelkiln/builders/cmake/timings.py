@@ -25,16 +25,21 @@ class Timings:
         """By the shared cache's record, which every machine sees alike."""
         return _seconds(self._objects.shared_note(_KIND, self._key(unit)))
 
-    def record(self, unit: Unit, seconds: float) -> None:
+    def record(self, unit: Unit, seconds: float, cpu_seconds: float | None) -> None:
+        """Other machines get the CPU's where it is known, as that does not depend on this one's load."""
         self.remember(unit, seconds)
-        self.share(unit)
+        self._send(unit, cpu_seconds or seconds)
 
     def remember(self, unit: Unit, seconds: float) -> None:
         write_atomic(self._cache.path(_KIND, self._key(unit)), f"{seconds:.1f}")
 
     def share(self, unit: Unit) -> None:
+        """For an object that was compiled here before there was a shared cache."""
         if seconds := self._here(unit):
-            self._objects.share_note(_KIND, self._key(unit), f"{seconds:.1f}".encode())
+            self._send(unit, seconds)
+
+    def _send(self, unit: Unit, seconds: float) -> None:
+        self._objects.share_note(_KIND, self._key(unit), f"{seconds:.1f}".encode())
 
     def _here(self, unit: Unit) -> float | None:
         with contextlib.suppress(OSError):
