@@ -21,6 +21,7 @@ from wheelkiln.pipeline.new import licences
 from wheelkiln.pipeline.new.declaration import Extension
 from wheelkiln.pipeline.new.flags import sort_flags
 from wheelkiln.pipeline.new.switches import SetupText, Switches
+from wheelkiln.plan.planner import make_plan
 from wheelkiln.system.errors import InputError, KilnError
 from wheelkiln.toolchains import environments
 
@@ -76,7 +77,9 @@ def write(tmp_path, host, with_torch, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
 
     def run(source, switches=None, subdirectory=""):
-        return Result(new.write_recipe(str(source), host, switches or Switches(), [86], subdirectory), host)
+        return Result(
+            new.write_recipe(str(source), host, switches or Switches(), [86, 90], subdirectory), host
+        )
 
     return run
 
@@ -117,6 +120,7 @@ def test_a_folder_goes_from_new_to_a_checked_wheel(tmp_path, wheelkiln):
         "recipe": "recipes/canary/recipe.toml",
         "modules": ["canary._kernel"],
         "to_fill_in": [],
+        "excluded": [],
         "new_matrix": None,
     }
     recipe = tomllib.loads((tmp_path / "recipes/canary/recipe.toml").read_text())
@@ -194,7 +198,8 @@ def test_an_optional_extension_is_switched_on(tmp_path, write, condition, switch
 @pytest.mark.network
 def test_what_an_sdist_lacks_is_made_up_for_and_what_setup_py_writes_is_kept(tmp_path, write):
     script = """
-        import demo
+        import demo, setuptools
+        setuptools.Distribution().fetch_build_eggs(["numpy"])
         from setuptools.command.build_ext import build_ext
         open("README.md").read()
         open("demo/version.py", "w").write("v = 3")
@@ -269,7 +274,8 @@ def test_modules_are_read_for_what_setup_py_does_not_say(tmp_path, write, copy, 
         setup(name="demo", version="1", ext_modules=[
             Extension("ops", ["c/a.cu", "c/b.cu", "c/c.cu"], define_macros=[("BOTH", None), ("ONE", 1)]),
             Extension("hopper", ["k.cu", "gone.cu"], define_macros=[("BOTH", None)],
-                      libraries=["mpi", "curand"], extra_compile_args=["-gencode", "arch=compute_90a,code=sm_90a"]),
+                      libraries=["mpi", "curand"],
+                      extra_compile_args=["-gencode", "arch=compute_90a,code=sm_90a"]),
         ], packages=[])
     """
     files = {
@@ -288,6 +294,8 @@ def test_modules_are_read_for_what_setup_py_does_not_say(tmp_path, write, copy, 
     }
     assert (hopper["sms"], hopper["cubin"], "library" in hopper) == ([90], {"90": "90a"}, False)
     assert "libraries" not in hopper
+    assert result.written.needs_exact
+    assert make_plan(load_project(Path("matrix.toml"))).builds
     assert (result.recipe.compile.defines, result.recipe.compile.current_stream) == (("BOTH",), moved)
     assert [word in " ".join(result.written.to_fill_in) for word in ("gone.cu", "-lmpi")] == [True, True]
 
@@ -409,6 +417,14 @@ def test_flags_are_sorted_and_those_of_the_machine_dropped():
     }
     assert (found.architectures, found.unserved) == ({"80", "90a"}, ["-rdc=true"])
     assert list(found.dropped) == ["-march=native", "-fopenmp"]
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_requirements_in_old_spellings_are_kept(tmp_path, write):
+    old = "install_requires=['torch>=1.4.*', 'tqdm>=4.*', 'rich>=1.0dev-x', '-r more.txt'], packages"
+    recipe = write(project(tmp_path / "source", CALL.replace("packages", old))).recipe
+    assert (recipe.requires, recipe.sources["local"].pins[0].version) == (("tqdm>=4", "rich"), "1.2")
 
 
 def test_only_switches_that_add_extensions_are_tried():

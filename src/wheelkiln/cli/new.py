@@ -69,6 +69,7 @@ def run_new(args: argparse.Namespace) -> int:
                 "recipe": str(written.recipe),
                 "modules": written.modules,
                 "to_fill_in": written.to_fill_in,
+                "excluded": written.obstacles,
                 "new_matrix": written.new_matrix and str(written.new_matrix),
             }
         )
@@ -88,9 +89,14 @@ def _print(written: Written) -> None:
     if written.to_fill_in:
         print("\nFill these in first:")
         print("\n".join(f"  - {line}" for line in written.to_fill_in))
+    for reason in written.obstacles:
+        print(f"\nNot built by default: {reason}")
     print("\nNext:")
-    if written.modules:
+    if written.modules and not written.needs_exact:
         print(f"  wheelkiln check {name}    says whether it goes through the bridge")
-    print(f"  wheelkiln build {name}    builds, tests and publishes the wheel")
+    variant = " --abi exact" if written.needs_exact else ""
+    print(f"  wheelkiln build {name}{variant}    builds, tests and publishes the wheel")
     if not written.is_in_matrix:
-        print(f"To have it in every build, add this line to matrix.toml:\n  [packages.{name}]")
+        print(f"To have it in every build, add this to matrix.toml:\n  [packages.{name}]")
+        if written.needs_exact:
+            print('  abi = "exact"')

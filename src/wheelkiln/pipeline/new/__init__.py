@@ -2,16 +2,14 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from wheelkiln.client.environment import find_gpus
 from wheelkiln.config.groups import Group
-from wheelkiln.config.matrix import Matrix, recipe_names
+from wheelkiln.config.matrix import Matrix, Overrides, load_project, recipe_names
 from wheelkiln.config.reading import read_toml, validate
-from wheelkiln.config.recipe import Recipe
 from wheelkiln.model import compat
 from wheelkiln.model.axes import THIS_PLATFORM, CudaVersion, PythonVersion, TorchVersion
 from wheelkiln.model.findings import few
@@ -21,6 +19,7 @@ from wheelkiln.pipeline.new.declaration import Machine, Runner, recorded_metadat
 from wheelkiln.pipeline.new.origin import Origin, locate
 from wheelkiln.pipeline.new.recipe import OVERLAY, Writer
 from wheelkiln.pipeline.new.switches import Switches
+from wheelkiln.plan.planner import make_plan
 from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import remove, replace, write_atomic
 from wheelkiln.toolchains import environments
@@ -28,7 +27,9 @@ from wheelkiln.toolchains import environments
 RECIPES, MATRIX = Path("recipes"), Path("matrix.toml")
 _PROJECT_FILES = ("setup.py", "pyproject.toml", "setup.cfg")
 _USUAL_SMS = (80, 86, 89, 90)
-_USUAL_PYTHON = PythonVersion(3, 12, False)
+_USUAL_PYTHON = PythonVersion(
+    3, 12, False
+)  # 3.13 broke the `exec` by which many a setup.py reads its version
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Written:
     new_matrix: Path | None
     is_in_matrix: bool
     hides_bundled: bool
+    needs_exact: bool
+    obstacles: list[str]  # why `build NAME` would build nothing
 
 
 def write_recipe(
@@ -60,19 +63,37 @@ def write_recipe(
     name, text, to_fill_in = writer.name, draft.text_of(writer.tables), draft.questions(writer.tables)
     _refuse_to_overwrite(name)
     path = RECIPES / name / "recipe.toml"
-    try:
-        validate(Recipe, tomllib.loads(text), path)
-    except InputError as error:  # the rest of the recipe is still worth having
-        to_fill_in.append(str(error))
     _save(path, text, writer.overlay)
     if not matrix:
         write_atomic(MATRIX, _first_matrix(name, machine))
+    try:
+        obstacles = _obstacles(name, ())
+        needs_exact = bool(obstacles) and not _obstacles(name, ("exact",))
+    except InputError as error:  # the rest of the recipe is still worth having
+        to_fill_in.append(str(error))
+        obstacles, needs_exact = [], False
+    if needs_exact and not matrix:
+        write_atomic(MATRIX, _first_matrix(name, machine) + 'abi = "exact"\n')
     listed = not matrix or name in (each.replace("_", "-") for each in matrix.packages)
     modules = [table.values["name"] for table in writer.tables if table.heading == "[[modules]]"]
     new_matrix = None if matrix else MATRIX
     return Written(
-        name, writer.version, path, modules, to_fill_in, new_matrix, listed, name in recipe_names()
+        name,
+        writer.version,
+        path,
+        modules,
+        to_fill_in,
+        new_matrix,
+        listed,
+        name in recipe_names(),
+        needs_exact,
+        obstacles,
     )
+
+
+def _obstacles(name: str, abi: Sequence[str]) -> list[str]:
+    plan = make_plan(load_project(MATRIX, Overrides(abi=abi, packages=[name])))
+    return [] if plan.cells else list(dict.fromkeys(excluded.reason for excluded in plan.excluded))
 
 
 def _project_folder(origin: Origin, asked: str) -> str:
@@ -116,6 +137,7 @@ def _machine(host: Host, matrix: Matrix | None, sms: Sequence[int]) -> Machine:
     groups: list[Matrix | Group] = [matrix, *matrix.groups.values()] if matrix else []
     pythons = [python for group in groups for python in group.python]
     torches = [torch for group in groups for torch in group.torch if isinstance(torch, TorchVersion)]
+    older = [python for python in pythons if python <= _USUAL_PYTHON]
     cached = []
     for marker in host.cache.root.glob(f"{environments.KIND}/*.done"):
         if parts := re.fullmatch(r"(cp\d+t?)-torch([\d.]+)-(cu\d+|pypi)", marker.stem):
@@ -123,8 +145,12 @@ def _machine(host: Host, matrix: Matrix | None, sms: Sequence[int]) -> Machine:
             cached.append((PythonVersion.parse(parts[1]), TorchVersion.parse(parts[2]), cuda))
     python, torch, cuda = max(
         cached,
-        key=lambda each: (each[1] in torches, each[0] in pythons, each[1], each[0]),
-        default=(max(pythons, default=_USUAL_PYTHON), max(torches, default=compat.newest_torch()), None),
+        key=lambda each: (each[1] in torches, each[0] in pythons, each[0] <= _USUAL_PYTHON, each[1], each[0]),
+        default=(
+            max(older, default=min(pythons, default=_USUAL_PYTHON)),
+            max(torches, default=compat.newest_torch()),
+            None,
+        ),
     )
     environment = environments.torch_environment(python, torch, cuda, host.downloader)
     wanted = sms or [sm for group in groups for sm in group.sm]

@@ -16,6 +16,8 @@ from typing import Any
 from unittest import mock
 
 _BUILDS_NOTHING = ("build_extensions", "build_extension", "copy_extensions_to_source")
+_NOT_FOR_US = ("setup_requires", "tests_require", "use_scm_version", "distclass")
+_STRICTLY_CHECKED = ("version", "install_requires", "extras_require", "python_requires")
 
 
 class _Declared(BaseException):
@@ -146,11 +148,19 @@ def _own_command(dist: Any, name: str, request: dict[str, Any]) -> Any:
     return dist.get_command_obj(name)
 
 
+def _distribution(settings: dict[str, Any]) -> Any:
+    """Today's setuptools refuses some spellings that old projects have, such as `torch>=1.4.*`."""
+    make = importlib.import_module("setuptools").Distribution
+    kept = {key: value for key, value in settings.items() if key not in _NOT_FOR_US}
+    try:
+        return make({**kept, "script_name": "setup.py"})
+    except Exception:
+        plain = {key: value for key, value in kept.items() if key not in _STRICTLY_CHECKED}
+        return make({**plain, "script_name": "setup.py"})
+
+
 def _describe(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
-    setuptools = importlib.import_module("setuptools")
-    for key in ("setup_requires", "use_scm_version", "distclass"):
-        settings.pop(key, None)
-    dist = setuptools.Distribution({**settings, "script_name": "setup.py"})
+    dist = _distribution(settings)
     dist.parse_config_files(ignore_option_errors=True)
     dist.set_defaults()
     extensions = list(dist.ext_modules or ())
@@ -163,13 +173,13 @@ def _describe(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, An
     return {
         "event": "declared",
         "name": about.name or "",
-        "version": str(about.version or ""),
+        "version": str(about.version or settings.get("version") or ""),
         "summary": about.description or "",
         "urls": [url for url in (about.url, *(about.project_urls or {}).values()) if url],
         "licence": getattr(about, "license_expression", None) or about.license or "",
         "classifiers": _texts(about.classifiers),
         "python": str(dist.python_requires or ""),
-        "requires": _texts(dist.install_requires),
+        "requires": _texts(dist.install_requires or settings.get("install_requires")),
         "extras": {name: _texts(each) for name, each in (dist.extras_require or {}).items()},
         "packages": {
             name.replace("/", "."): os.path.abspath(finder.get_package_dir(name.replace("/", ".")))
@@ -215,6 +225,7 @@ def main(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
     for name in ("setuptools", "distutils.core"):
         vars(importlib.import_module(name))["setup"] = setup
+    importlib.import_module("setuptools").Distribution.fetch_build_eggs = lambda *args: []
     sys.path[0] = request["project"]
     try:
         if os.path.isfile("setup.py"):

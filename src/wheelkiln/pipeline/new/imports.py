@@ -1,6 +1,7 @@
 """The wheel's dependencies, and what importing the package needs besides."""
 
 import ast
+import contextlib
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -53,10 +54,13 @@ _IN_EVERY_TEST = frozenset(
 def parsed(lines: Iterable[str]) -> list[Requirement]:
     found = []
     for line in (part for text in lines for part in text.splitlines()):
-        try:
-            found.append(Requirement(line.partition(" #")[0].strip()))
-        except InvalidRequirement:  # a comment, or an option of pip's
-            continue
+        text = line.partition(" #")[0].strip()
+        # Old projects have ranges that installers now refuse. A comment or an option of pip's has no name.
+        name = re.match(r"[A-Za-z0-9][\w.-]*(?=\s*[<>=!~(])", text)
+        for spelling in (text, text.replace(".*", ""), name[0] if name else ""):
+            with contextlib.suppress(InvalidRequirement):
+                found.append(Requirement(spelling))
+                break
     return found
 
 

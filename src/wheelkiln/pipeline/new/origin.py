@@ -11,8 +11,8 @@ from packaging.version import InvalidVersion, Version
 
 from wheelkiln.config.recipe import Pin
 from wheelkiln.fetch import folders, http, network, refs, sources
-from wheelkiln.fetch.download import Downloader, not_cached, sha256_served
-from wheelkiln.system.errors import InputError
+from wheelkiln.fetch.download import Downloader, sha256_served
+from wheelkiln.system.errors import InputError, KilnError
 from wheelkiln.system.files import file_name, local_path
 from wheelkiln.system.secrets import learn_address, redact, stripped
 
@@ -44,7 +44,10 @@ def locate(typed: str, downloader: Downloader) -> Origin:
     if file_name(text).lower().endswith(".whl"):
         raise InputError(f"{redact(text)} is a wheel, which holds no source to build.", _KINDS)
     if path and os.path.isfile(path):
-        return _archive(str(path.resolve()), path.resolve(), downloader)
+        try:
+            return _archive(str(path.resolve()), path.resolve(), downloader)
+        except KilnError as error:
+            raise InputError(error.message.splitlines()[0].rstrip(":"), _KINDS) from None
     if is_url and not path:
         if file_name(text).lower().endswith(_ARCHIVES) or "/tarball/" in text:
             return _archive(text, stripped(text).partition("#")[0], downloader)
@@ -74,7 +77,7 @@ def _version(text: str) -> Version | None:
 def _on_index(name: str, wanted: str | None, downloader: Downloader) -> Origin:
     name, index = canonicalize_name(name), network.package_index()
     if downloader.offline and local_path(index) is None:
-        raise not_cached(f"The list of {name}'s releases")
+        raise InputError(f"--offline forbids asking the package index for {name}.", "Give its sdist's path.")
     try:
         links = http.links(index, name)
     except http.NotFound:

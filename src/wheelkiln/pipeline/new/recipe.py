@@ -239,6 +239,12 @@ class Writer:
         self.top.put("requires", [without_credentials(str(each)) for each in requires])
         modules = contents.modules(self.tree)
         tops = [name for name in (*contents.packages, *contents.python_files) if name in modules]
+        # A namespace, which has no __init__.py, is imported through the packages in it.
+        tops += [
+            name
+            for name in self.declared.packages
+            if name in modules and name.count(".") == 1 and name.partition(".")[0] not in modules
+        ]
         built = [each.name for each in self.declared.extensions]
         # Where one package has the project's name, the others are its tools, with needs of their own.
         names = [name for name in tops if canonicalize_name(name) == self.name] or tops
