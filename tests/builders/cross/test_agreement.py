@@ -100,7 +100,10 @@ ALIKE = """
 #include <mutex>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#define NDEBUG
 #include <cub/block/block_reduce.cuh>
+#undef NDEBUG
+#include <cassert>
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
 static const char* system_name() { return "windows"; }
@@ -138,6 +141,9 @@ template <class T, std::enable_if_t<std::is_floating_point<T>::value, int> = 0, 
 __global__ std::enable_if_t<std::is_floating_point_v<T>> chosen(T* out, std::nullptr_t) {
   if (out == NULL || reinterpret_cast<unsigned long>(out) % 16) return;
   *out = UINT32_C(1);
+#if defined(__CUDA_ARCH__) && !defined(__CUDA__)
+  *out += FP_SUBNORMAL * 0;
+#endif
 }
 struct Empty { void check() const { fprintf(stderr, "%d", errno); } };
 struct Large { float values[2000]; };

@@ -58,6 +58,8 @@ USES = kernel("use(kSize);")
         "template <class T> struct Lanes {}; template <> struct Lanes<long long> { int n; };"
         + kernel("Lanes<int64_t>();"),
         "constexpr bool kSize = std::is_same_v<int64_t, long long>;" + USES,
+        'constexpr int operator"" _k(unsigned long long n) { return sizeof(long) * n; }' + kernel("use(n);"),
+        '__host__ __device__ void show(long* n) { printf("%p", n); *n = 1; }' + kernel("show(p);"),
         kernel("") + "void go(void* p) { long n = 5; void* a[] = {&p, &n}; cudaLaunchKernel(k, 1, 1, a); }",
         kernel("") + "void go(void* p) { k<<<1, 64, 64 * sizeof(long)>>>(p); }",
     ],
@@ -80,6 +82,12 @@ def test_refused(source):
         "constexpr int kUnused = TILE; long counter; void host() { long* x = f(TILE); }" + kernel("counter;"),
         kernel("") + "void go(void* p) { check(static_cast<long>(n)); long m = n; k<<<m, TILE>>>(p); }",
         "__host__ __device__ int64_t twice(long long n) { return 2 * n; }" + kernel("twice(1);"),
+        # CUTLASS has these three.
+        kernel("\n  #pragma unroll TILE\n for (;;) {}"),
+        'constexpr float operator"" _h(long double x) { return x; }'
+        'constexpr float operator"" _h(unsigned long long x) { return x; }' + kernel("int64_t x;"),
+        '__host__ __device__ void show(long n) { printf("%ld", n); }'
+        '__host__ __device__ void show(long long n) { printf("%lld", n); }' + kernel("show(int64_t{1});"),
     ],
 )
 def test_accepted(source):

@@ -192,7 +192,7 @@ class Linker:
     def link(self, module: LinkedModule, objects: Sequence[Path]) -> bytes:
         tools = self._tools
         output = tools.folder / posixpath.basename(module.file)
-        libraries = [self._cuda_runtime(module)] if module.plan.module.has_kernels else []
+        libraries = [self._cuda_runtime(module)] if module.plan.uses_cuda else []
         libraries += [f"-L{self._python_libs}"] if self._python_libs else []
         clang = [str(tools.toolchain.cxx), tools.cross.target[0], *tools.cross.linking]
         tools.run([*clang, "-shared", "-o", output.name, *objects, *libraries, *module.link], module.file)

@@ -39,6 +39,10 @@ HEADERS = Path(__file__).with_name("headers")
 # clang brings its own, and defines __CUDACC__ when its headers are ready for that.
 _ONLY_FOR_GCC = ("-D__CUDACC__", "-D__CUDACC_EXTENDED_LAMBDA__", "-D__CUDACC_DEVICE_ATOMIC_BUILTINS__=1")
 _COMPARING = (f"-I{HEADERS / 'compare'}", "-include", str(HEADERS / "compare" / "one_spelling.h"))
+# With NDEBUG, libcu++ declares this for both sides. clang has its own for the device, and refuses that.
+_ASSERT_FOR_BOTH = re.compile(
+    r"__attribute__\(\(host\)\) __attribute__\(\(device\)\)((?:\s|# .*)+void(?:\s|# .*)+__assert_fail\()"
+)
 
 _NATIVE_WAY = {
     Platform.WINDOWS: "Build it natively: the same command on Windows uses MSVC",
@@ -93,7 +97,7 @@ class CrossTools:
     @property
     def given_paths(self) -> tuple[str, ...]:
         """What the recipe's flags name. Headers there are the package's own, wherever they lie."""
-        paths = paths_in(self.job.recipe.compile.nvcc_flags, self.folder)
+        paths = paths_in(self.job.recipe.given_flags, self.folder)
         return tuple(path if (self.folder / path).is_file() else path.rstrip("/") + "/" for path in paths)
 
     @contextlib.contextmanager
@@ -163,7 +167,7 @@ class HostSide:
             shlex.split(line[3:]) for line in said.splitlines() if line[:3] == "#$ " and " -E " in line
         )
         passes = [[f for f in words[1 : words.index(self._source)] if f != "-m64"] for words in commands]
-        return sorted(passes, key=lambda flags: any(flag.startswith("-D__CUDA_ARCH__") for flag in flags))
+        return sorted(passes, key=_is_for_the_gpu)
 
     def _preprocess(self, platform: Sequence[str], flags: Sequence[str]) -> str:
         """As clang reads the file when it is given what nvcc gives GCC."""
@@ -175,6 +179,7 @@ class HostSide:
 
     def _host_code(self, name: str, platform: Sequence[str], flags: Sequence[str], code: bytes) -> HostCode:
         text = without_device_bodies(self._preprocess(platform, flags))
+        text = _ASSERT_FOR_BOTH.sub(r"\1", text)
         # nvcc takes this pragma before any statement, and clang only before a loop.
         source = self._write(f"{name}.cui", re.sub(r"#pragma unroll.*", "", text))
         (self._folder / f"{name}.fatbin").write_bytes(code)
@@ -202,6 +207,8 @@ class HostSide:
     def _compare_source(self, start: Reached, flags: Sequence[str]) -> Reached:
         gcc = [str(self._cross.native.cxx), *_COMPARING, *flags]
         linux = _preprocessed(self._tools, gcc, self._unit, self.read)
+        if _is_for_the_gpu(flags):
+            flags = [*flags, "-include", str(HEADERS / "compare" / "as_nvcc.h")]
         target = self._preprocess([*_COMPARING, *self._python, *self._tools.target_flags], flags)
         given = self._tools.given_paths
         return check_source(start, declarations(linux, given), declarations(target, given), self._platform)
@@ -238,6 +245,10 @@ def check_cxx_file(tools: CrossTools, unit: Unit, twin: Unit, reached: Reached) 
         tools, [str(tools.toolchain.cxx), *comparing, *tools.target_flags, *unit.flags], unit, []
     )
     check_source(reached, declarations(linux), declarations(target), tools.toolchain.os)
+
+
+def _is_for_the_gpu(flags: Sequence[str]) -> bool:
+    return any(flag.startswith("-D__CUDA_ARCH__") for flag in flags)
 
 
 def _preprocessed(tools: CrossTools, command: Sequence[str], unit: Unit, read: list[str]) -> str:

@@ -22,7 +22,11 @@ _ATTRIBUTE = r"__attribute(?:__)?\s*\(\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\
 _STRUCTURE = re.compile(
     rf"""(?m)(?=[#R"'_ca:{{}}();])(?:^#.*|{_LITERAL}|{_ATTRIBUTE}|\b(?:constexpr|consteval|auto)\b|::|[{{}}();:])"""
 )
-_TOKEN = re.compile(rf"(?m)^#.*|{_LITERAL}|{_ATTRIBUTE}|\.?\d(?:[eEpP][+-]|[\w.'])*|\w+|::|<<<?|[<>]=|->|\S")
+# A macro can expand to `#pragma unroll`, which nvcc accepts anywhere in a line.
+_TOKEN = re.compile(
+    rf"(?m)^#.*|#pragma unroll(?: \d+)?|{_LITERAL}|{_ATTRIBUTE}"
+    r"|\.?\d(?:[eEpP][+-]|[\w.'])*|\w+|::|<<<?|[<>]=|->|\S"
+)
 _LINE_MARKER = re.compile(r'\n# (\d+) "([^\n]*)"([ \d]*)(?=\n)')
 _PLACES = re.compile(r"\b(?:global|device|host|constant|managed|shared)\b")
 _LAYS_OUT = re.compile(r"aligned|packed|vector_size|mode\b")
@@ -48,6 +52,7 @@ _UNLIKE_TYPES = {
 _LONG_ON_LINUX = {"int64_t", "uint64_t", "size_t", "ssize_t", "ptrdiff_t", "intptr_t", "uintptr_t"}
 _QUALIFIERS = {"unsigned", "signed", "int", "const", "volatile"}
 _INTEGER = re.compile(r"(?i)(0x[\da-f']+|[\d']+)([ul]*)")
+_ONLY_PRINTS = re.compile(r'[^{]*\bvoid [^{]*\{ printf \( "[^"]*"(?: , \w+)* \) ; \}')
 _HANDS_OVER = re.compile(r"cu(da)?(Launch|Memcpy)|<<<")
 
 
@@ -135,6 +140,15 @@ class Declaration(NamedTuple):
             marks |= {"__constant__", "__managed__", "__shared__", "const", "typedef", "using", *_TYPES}
             marks |= {"concept", "namespace"}
         return not marks.isdisjoint(self.head) or self.acts_on_all
+
+    @property
+    def only_prints(self) -> bool:
+        return self.is_function and bool(_ONLY_PRINTS.fullmatch(" ".join(self.words)))
+
+    @property
+    def is_literal_operator(self) -> bool:
+        """C++ itself prescribes `long double` or `unsigned long long` for its parameter."""
+        return ("operator", '""') in zip(self.head, self.head[1:], strict=False)
 
     @property
     def acts_on_all(self) -> bool:
@@ -292,7 +306,7 @@ def _is_called(word: str, reached: Reached) -> bool:
 def _by_name(declarations: Iterable[Declaration]) -> dict[str, list[Declaration]]:
     found = defaultdict(list)
     for declaration in declarations:
-        if declaration.can_reach_a_kernel:
+        if declaration.can_reach_a_kernel and not declaration.only_prints:
             for name in {_EVERY_KERNEL} if declaration.acts_on_all else declaration.names:
                 found[name].append(declaration)
     return found
@@ -317,7 +331,7 @@ def _tells_long_long_apart(declarations: Sequence[Declaration]) -> Iterator[str]
     overloaded = sum(found.is_function for found in shared) > 1
     for found in shared:
         outside = " ".join(takewhile(lambda word: word != "{", found.words))
-        is_variant = "long long" in (
+        is_variant = not found.is_literal_operator and "long long" in (
             outside if overloaded else " ".join(found.head) * (found.words[0] == "template")
         )
         if is_variant or re.search(r"is_same\w* <[^;{]*long long", " ".join(found.words)):
@@ -331,7 +345,8 @@ def _unlike_meaning(found: Declaration, platform: Platform, *, computes_alone: b
     """Code that only one side runs may compute with such a type, but not lay out memory with it."""
     tokens = [token for token in found.tokens if token.text not in _QUALIFIERS]
     words = [token.text for token in tokens]
-    for at, token in enumerate(tokens):
+    first = words.index(")") if found.is_literal_operator else 0
+    for at, token in enumerate(tokens[first:], first):
         if token.text == "__managed__":
             yield f"it uses a __managed__ variable ({token.place}), which clang cannot register"
         alone = computes_alone or token.device_only

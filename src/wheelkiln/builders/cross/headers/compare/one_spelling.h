@@ -1,6 +1,7 @@
 // Only for comparing two platforms' preprocessed text. These macros mean the same on every platform, and each
 // compiler or C library spells them its own way. Any other macro that differs counts as a difference.
 #include <errno.h>
+#include <fenv.h>
 #include <float.h>
 #include <limits.h>
 #include <math.h>
@@ -101,3 +102,21 @@
 #define INT32_C(n) n
 #undef UINT32_C
 #define UINT32_C(n) n##U
+#undef FP_NAN
+#define FP_NAN FP_NAN
+#undef FP_INFINITE
+#define FP_INFINITE FP_INFINITE
+#undef FP_ZERO
+#define FP_ZERO FP_ZERO
+#undef FP_SUBNORMAL
+#define FP_SUBNORMAL FP_SUBNORMAL
+#undef FP_NORMAL
+#define FP_NORMAL FP_NORMAL
+#undef FE_TONEAREST
+#define FE_TONEAREST FE_TONEAREST
+#undef FE_TOWARDZERO
+#define FE_TOWARDZERO FE_TOWARDZERO
+#undef FE_UPWARD
+#define FE_UPWARD FE_UPWARD
+#undef FE_DOWNWARD
+#define FE_DOWNWARD FE_DOWNWARD
