@@ -1,4 +1,4 @@
-"""nox -s bench -- [BENCHMARK] [PACKAGE] [options], or nox -s bench -- attention WHEEL [NAME=WHEEL]..."""
+"""nox -s bench -- [BENCHMARK] [PACKAGE] [options], attention WHEEL [NAME=WHEEL]..., or flash WHEEL"""
 
 import argparse
 import importlib.util
@@ -74,18 +74,18 @@ def allowed_sources(args: argparse.Namespace) -> tuple[str, ...]:
     return load_project(MATRIX, chosen).matrix.packages[args.package].sources
 
 
-def attention(wheels: list[str]) -> int:
+def on_the_gpu(script: str, *wheels: str) -> int:
     """On this machine's GPU, with this Python's torch, or else with the one that wheelkiln tests with."""
     python = Path(sys.executable)
     if not importlib.util.find_spec("torch"):
         setting = PythonVersion.parse("3.12"), TorchVersion.parse("2.11.0"), CudaVersion.parse("13.0")
         python = torch_environment(*setting, Host.create().downloader).executable
-    return subprocess.call([python, Path(__file__).with_name("attention.py"), *wheels])
+    return subprocess.call([python, Path(__file__).with_name(f"{script}.py"), *wheels])
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["attention"]:
-        sys.exit(attention(sys.argv[2:]))
+    if sys.argv[1:2] in (["attention"], ["flash"]):
+        sys.exit(on_the_gpu(*sys.argv[1:]))
     args = arguments()
     if args.benchmark == "plot":
         from benchmarks.plot import draw

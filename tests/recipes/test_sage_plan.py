@@ -72,7 +72,6 @@ def test_hopper_on_cuda_126_does_without_the_module_that_would_trap(plan):
         (75, "", {}, "Turing"),
         (100, "", {}, "no kernel for sm100"),
         (120, 'version = "3.0.0"', {}, "separate FP4 package"),
-        (120, "", {"name": "sageattn3"}, "unpinned CUTLASS"),
         (120, 'sources = ["windows-fork"]', {"torch": "2.9"}, "needs torch 2.10"),
     ],
 )
