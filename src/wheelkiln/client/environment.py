@@ -143,7 +143,7 @@ def neighbours() -> dict[str, list[str]]:
 
 
 def _folder_names(known: KnownPackages) -> set[str]:
-    others = (modules[-1] for modules in neighbours().values() if modules)
+    others = (modules[-1] for modules in neighbours().values())
     return {"torch", "pip", *others, *(package.folder for package in known)}
 
 

@@ -46,7 +46,6 @@ def examine(environment: Environment, index: RemoteIndex | None = None) -> Itera
         *(module for package in environment.known for module in importables(environment, package)),
         *[("comfy_kitchen", None)] * ("comfy_kitchen" in environment.folders),
         *with_extensions(environment, "xformers"),
-        *(module for found in environment.installed("flash-attn")[:1] for module in records.modules(found)),
         *(module for found in undescribed for module in records.modules(found)),
     ]
     facts = gather(environment, modules, index.address if index else None)
@@ -115,11 +114,7 @@ def _installed_from(
 def _check_neighbours(facts: Facts, checked: Collection[str]) -> Iterator[Finding]:
     environment = facts.environment
     for name, modules in neighbours().items():
-        if (
-            not modules
-            or modules[-1] not in facts.imports
-            or name in (*environment.known.described, *checked)
-        ):
+        if modules[-1] not in facts.imports or name in (*environment.known.described, *checked):
             continue
         if name == "comfy-kitchen":
             yield from _check_kitchen(facts)
