@@ -213,3 +213,12 @@ def test_a_dry_run_shows_the_commands_of_windows_on_any_os(wheelkiln, torch, cud
     assert {f"/std:c++{standard}", "/MD"} <= set(cl)
     assert {f"-std=c++{standard}", "-Xcompiler=/MD"} <= set(nvcc)
     assert {"python312.lib", "torch_cuda.lib"} <= set(link)
+
+
+def test_a_top_level_module_checks_torch_before_it_loads():
+    made = Provenance("kit", "1.0", "own", {}, "cmake", "exact", torch="2.11.0", cuda="13.0")
+    changes = guard_files(
+        made, ["kit.py", "kit_native.so"], lambda name: b'"""Words."""\nimport kit_native\n'
+    )
+    assert changes["kit.py"] == b'"""Words."""\nimport _wheelkiln_guard_kit\nimport kit_native\n'
+    assert changes["_wheelkiln_guard_kit.py"].endswith(b"check_torch('kit', '2.11.0', '13.0')\n")

@@ -11,6 +11,9 @@ from tests.index.samples import tool
 from tests.pipeline.conftest import Team
 from wheelkiln.binary.archive import code_of
 from wheelkiln.client.choice import merit
+from wheelkiln.index.grid import awaiting
+from wheelkiln.index.ledger import Ledger
+from wheelkiln.model.axes import TorchVersion
 from wheelkiln.model.catalog import Channel
 
 pytestmark = [pytest.mark.linux, pytest.mark.network, pytest.mark.slow]
@@ -93,6 +96,11 @@ def test_the_client_prefers_the_full_wheel_though_the_other_was_built_later(both
 def test_neither_retires_the_other_or_shares_its_failures(both):
     assert "tiny-1.0" not in run(both, "retire", "--keep", "1")
     assert not code_of(wheel_of(both, SMALL)).reaches(code_of(wheel_of(both, FULL)), 86)
+
+
+def test_a_new_torch_is_tried_with_both(both):
+    ledger = Ledger.parse((both.folder / "index/ledger.json").read_bytes(), "ledger")
+    assert {str(entry.version) for entry in awaiting(ledger, TorchVersion.parse("2.12.0"))} == {FULL, SMALL}
 
 
 def test_it_is_not_published_for_a_matrix_that_asks_for_the_full_wheel(both):

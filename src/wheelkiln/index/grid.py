@@ -170,7 +170,10 @@ def awaiting(ledger: Ledger, torch: TorchVersion, *, again: bool = False) -> lis
     def on_it(channels: Iterable[str]) -> bool:
         return any(split_channel(channel)[1] == torch for channel in channels)
 
-    current = {square.wheel for square in squares(ledger, arrange(ledger.wheels.values()))}
+    by_option: dict[str, list[Entry]] = defaultdict(list)  # a full wheel does not replace a smaller one
+    for entry in ledger.wheels.values():
+        by_option[option_in("".join(entry.listings[:1]).partition("/")[2])].append(entry)
+    current = {square.wheel for wheels in by_option.values() for square in squares(ledger, arrange(wheels))}
     stable = [entry for entry in ledger.wheels.values() if entry.variant == "stable" and entry.yanked is None]
     if again:
         return [entry for entry in stable if entry in current or on_it(entry.failed)]

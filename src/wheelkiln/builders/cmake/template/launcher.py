@@ -53,9 +53,9 @@ def main(target: str, *arguments: str) -> int:
             sys.stdout.buffer.write(done.stdout)
             status, output = done.returncode, messages(done.stdout)
             made = os.path.abspath(object_of(command))
-            answer = tell(
-                {"status": status, "output": output, "object": made, "depfile": depfile_of(command)}
-            )
+            report = {"status": status, "output": output, "object": made, "depfile": depfile_of(command)}
+            times = os.times()  # Windows counts no child's
+            answer = tell({**report, "cpu": times.children_user + times.children_system})
     return 1 if status or answer != b"done" else 0
 
 
