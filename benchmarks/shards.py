@@ -123,6 +123,8 @@ def main() -> int:
         except KilnError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.exit_code
+    if left := found["last_job"]["files_compiled"]:
+        print(f"The last job compiled {left} files. Unless it is a cross build, the shards' inputs differed.")
     return 0 if found["same_bytes"] else 1
 
 

@@ -101,6 +101,7 @@ class TestOnTheCanary:
             "matrix.toml"
         ]
         assert not list(share.glob("*/wheels"))
+        assert [float(file.read_text()) > 0 for file in share.glob("*/timings/*")] == [True]
 
         # By now the shared cache has an object and its time, and this machine has all, with other times.
         assert results(shard(team, "2/2")) == dict.fromkeys(FILES[:2], "uploaded")

@@ -122,7 +122,7 @@ class Dispatcher:
         try:
             read = files_read(unit, self._folder, result["depfile"])
             self._objects.keep(unit.key, unit, Path(result["object"]), read)
-            self._timings.record(unit, seconds, result.get("cpu"))
+            self._timings.record(unit, seconds, result["cpu"])
         except (OSError, KilnError) as error:
             self.error = error
         return self.error is None

@@ -25,7 +25,7 @@ class Timings:
         """By the shared cache's record, which every machine sees alike."""
         return _seconds(self._objects.shared_note(_KIND, self._key(unit)))
 
-    def record(self, unit: Unit, seconds: float, cpu_seconds: float | None) -> None:
+    def record(self, unit: Unit, seconds: float, cpu_seconds: float) -> None:
         """Other machines get the CPU's where it is known, as that does not depend on this one's load."""
         self.remember(unit, seconds)
         self._send(unit, cpu_seconds or seconds)
