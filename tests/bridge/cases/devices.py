@@ -87,3 +87,36 @@ def test_cpu_work_leaves_the_runtime_asleep():
     before = probe.runtime_calls()
     probe.tensor(CPU), probe.empty([2])
     assert probe.runtime_calls() == before
+
+
+def test_philox_takes_its_numbers_from_the_generator_in_fours(monkeypatch):
+    class Generator:
+        def __init__(self, seed, device="cuda:0"):
+            self.device, self.offset = torch.device(device), 0
+            self.initial_seed, self.get_offset = lambda: seed, lambda: self.offset
+
+        def set_offset(self, offset):
+            self.offset = offset
+
+    monkeypatch.setattr(torch, "Generator", Generator)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "default_generators", (Generator(1), Generator(2)))
+    own = Generator(2**64 - 1)
+    drawn = [probe.philox(own, 5), probe.philox(None, 4), probe.philox(own, 1), probe.philox(None, 4)]
+    assert (drawn, own.offset) == ([(2**64 - 1, 0), (1, 0), (2**64 - 1, 8), (1, 4)], 12)
+    probe.set_context(1)
+    assert probe.philox(None, 4) == (2, 0)
+    with pytest.raises(RuntimeError, match="found 'cpu'"):
+        probe.philox(Generator(1, "cpu"), 4)
+
+
+def test_scratch_memory_comes_from_torch_s_allocator_and_goes_back(monkeypatch):
+    freed = []
+    monkeypatch.setattr(torch.cuda, "caching_allocator_alloc", lambda size: 2**40 + size)
+    monkeypatch.setattr(torch.cuda, "caching_allocator_delete", freed.append)
+    assert (probe.scratch(8), probe.scratch(0), freed) == (2**40 + 8, 0, [2**40 + 8])
+
+
+def test_memory_of_another_gpu_is_not_wrapped_as_this_one_s():
+    with pytest.raises(RuntimeError, match="does not match device of data cuda:1"):
+        probe.blob_on_the_first_gpu()

@@ -2,14 +2,17 @@
 
 import contextlib
 import gc
+import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import probe
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 DTYPES = """uint8 int8 int16 int32 int64 uint16 uint32 uint64 bool float16 bfloat16 float32 float64 complex64
 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"""
@@ -121,25 +124,28 @@ def test_global_settings_are_followed():
     assert (probe.empty([1]).dtype, probe.deterministic()) == (torch.float32, False)
 
 
-def test_an_error_of_torch_s_comes_out_as_itself(monkeypatch):
+def test_an_error_of_torch_s_comes_out_as_itself():
     error = torch.OutOfMemoryError("out of memory")
 
-    def empty(*args, **options):
-        raise error
+    class Full(TorchFunctionMode):
+        def __torch_function__(self, *_):
+            raise error
 
-    monkeypatch.setattr(torch, "empty", empty)
-    with pytest.raises(torch.OutOfMemoryError) as raised:
+    with pytest.raises(torch.OutOfMemoryError) as raised, Full():
         probe.empty([1])
     assert raised.value is error
-    assert raised.traceback[-1].name == "empty"
+    assert raised.traceback[-1].name == "__torch_function__"
+
+
+def test_a_meta_tensor_has_a_shape_and_a_null_pointer():
+    assert probe.describe(block().to("meta"))[:2] == (0, [2, 3, 4])
+    assert probe.empty_beside(block().to("meta")).is_meta
 
 
 @pytest.mark.filterwarnings("ignore:.*data pointer")
 def test_tensors_that_no_kernel_can_read_are_refused():
     with pytest.raises(RuntimeError, match="FakeTensor"):
         probe.tensor(FakeTensorMode().from_tensor(block()))
-    with pytest.raises(RuntimeError, match="not on 'meta'"):
-        probe.tensor(block().to("meta"))
     with pytest.raises(RuntimeError, match="storage"):
         probe.tensor(block().to_sparse())
     with pytest.raises(TypeError, match="uint4"):
@@ -193,3 +199,17 @@ def test_a_kept_tensor_lives_until_it_is_replaced():
 def test_tensors_work_on_other_threads_with_the_gil_released():
     with ThreadPoolExecutor(4) as pool:
         assert all(torch.equal(y, block() * 2) for y in pool.map(probe.doubled_on_a_thread, [block()] * 40))
+
+
+def test_this_torch_has_every_operator_with_the_arguments_that_the_bridge_gives_it():
+    lists = (Path(__file__).parents[3] / "src/wheelkiln/bridge/include/wheelkiln/bridge").glob("*.inc")
+    calls = [found for path in lists for found in re.findall(r', "~?(\w+)\.([\w ]+)"(.*)\)', path.read_text())]
+    assert len(calls) > 1500
+    for name, words, values in calls:
+        overload, *keywords = words.split()
+        arguments = getattr(getattr(torch.ops.aten, name), overload)._schema.arguments
+        positional = values.count(",") - len(keywords)
+        named = {*keywords, *(("dtype", "device", "pin_memory") if "options" in keywords else ())} - {"options"}
+        assert not any(each.kwarg_only for each in arguments[:positional]), name
+        assert named <= {each.name for each in arguments}, name
+        assert all(each.has_default_value() for each in arguments[positional:] if each.name not in named), name

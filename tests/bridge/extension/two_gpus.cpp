@@ -1,5 +1,7 @@
 // A pretend CUDA runtime with two GPUs, in place of cudart, so that the rules on devices and errors run anywhere.
 #include <ATen/cuda/CUDAContext.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/extension.h>
 #include <wheelkiln/launch.h>
@@ -38,7 +40,23 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void*) {
+  found->type = cudaMemoryTypeDevice;
+  found->device = 1;
+  return cudaSuccess;
+}
+
 void define_cuda(py::module_& m) {
+  m.def("philox", [](std::optional<at::Generator> given, int numbers) {
+    auto* generator =
+        at::get_generator_or_default<at::CUDAGeneratorImpl>(given, at::cuda::detail::getDefaultCUDAGenerator());
+    const std::lock_guard<std::mutex> lock(generator->mutex_);
+    return at::cuda::philox::unpack(generator->philox_cuda_state(numbers));
+  });
+  m.def("scratch", [](std::size_t bytes) {
+    return reinterpret_cast<std::uintptr_t>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes).get());
+  });
+  m.def("blob_on_the_first_gpu", [] { return torch::from_blob(&calls, {1}, torch::Device(torch::kCUDA, 0)); });
   m.def("runtime_calls", [] { return calls; }).def("devices_set", [] { return devices_set; });
   m.def("context", [] { return current; }).def("set_context", [](int device) { current = device; });
   m.def("where", [](std::vector<at::Tensor>) {

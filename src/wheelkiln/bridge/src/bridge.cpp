@@ -1,7 +1,12 @@
 // The bridge's one translation unit. Compiled apart, its parts take nearly three times as long.
+#include "parts/autograd.cpp"
 #include "parts/cast.cpp"
+#include "parts/classes.cpp"
 #include "parts/cuda.cpp"
 #include "parts/floats.cpp"
+#include "parts/functions.cpp"
+#include "parts/generator.cpp"
+#include "parts/library.cpp"
 #include "parts/module.cpp"
 #include "parts/operators.cpp"
 #include "parts/python.cpp"

@@ -1,2 +1,2 @@
 #pragma once
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/classes.h>

@@ -1,3 +1,5 @@
 #pragma once
 #include <wheelkiln/bridge/aten.h>
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/autograd.h>
+#include <wheelkiln/bridge/classes.h>
+#include <wheelkiln/bridge/library.h>

@@ -77,6 +77,30 @@ bool load_items(Object* sequence, std::vector<Ref>& out) {
   return true;
 }
 
+bool load(Call& call, Object* object, at::Scalar& out) {
+  long long integer = 0;
+  unsigned long long large = 0;
+  if (PyBool_Check(object)) {
+    out = object == Py_True;
+  } else if (PyFloat_Check(object)) {
+    out = PyFloat_AsDouble(object);
+  } else if (PyComplex_Check(object)) {
+    out = c10::complex<double>(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object));
+  } else if (PyLong_Check(object) && load(call, object, integer)) {
+    out = integer;
+  } else if (PyLong_Check(object) && load(call, object, large)) {
+    out = large;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool load_pairs(Object* dictionary, Ref& out) {
+  if (PyDict_Check(dictionary)) out = Ref::steal(PyDict_Items(dictionary));
+  return static_cast<bool>(out);
+}
+
 Ref none() { return Ref::borrow(Py_None); }
 Ref make(bool value) { return Ref::borrow(value ? Py_True : Py_False); }
 Ref make(long long value) { return Ref::steal(PyLong_FromLongLong(value)); }
@@ -95,15 +119,21 @@ Ref make_tuple(const std::vector<Ref>& items) {
   return fill(PyTuple_New(static_cast<Py_ssize_t>(items.size())), PyTuple_SetItem, items);
 }
 
-Ref tuple_of(at::IntArrayRef values) {
-  Ref tuple = Ref::steal(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
-  Py_ssize_t position = 0;
-  for (std::int64_t value : values) PyTuple_SetItem(tuple.get(), position++, to_python(value).release());
-  return tuple;
+Ref make_bytes(const std::string& value) {
+  return Ref::steal(PyBytes_FromStringAndSize(value.data(), static_cast<Py_ssize_t>(value.size())));
 }
 
-Ref number(const at::Scalar& value) {
-  return value.isFloatingPoint() ? make(value.toDouble()) : to_python(value.toLong());
+Ref make_dictionary(const Ref& pairs) {
+  return call_function(Ref::borrow(reinterpret_cast<PyObject*>(&PyDict_Type)), pairs);
+}
+
+Ref make(const at::Scalar& value) {
+  if (value.isBoolean()) return make(value.toBool());
+  if (value.type() == at::kUInt64) return to_python(value.to<std::uint64_t>());
+  if (value.isIntegral(false)) return to_python(value.toLong());
+  if (value.isFloatingPoint()) return make(value.toDouble());
+  const auto number = value.to<c10::complex<double>>();
+  return Ref::steal(PyComplex_FromDoubles(number.real(), number.imag()));
 }
 
 }  // namespace wheelkiln::bridge

@@ -1,5 +1,5 @@
 // The current device, stream and error. The module has a CUDA runtime of its own, which torch knows nothing of.
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/function.h>
 
 #include "internal.h"
 
@@ -111,6 +111,17 @@ OptionalDeviceGuard::~OptionalDeviceGuard() {
 
 namespace wheelkiln::bridge {
 
+int device_holding([[maybe_unused]] void* memory) {
+#ifdef WHEELKILN_NO_CUDA
+  AT_ERROR("This module has no .cu file, so it cannot wrap a GPU's memory");
+#else
+  cudaPointerAttributes found{};
+  check_cuda(cudaPointerGetAttributes(&found, memory));
+  TORCH_CHECK(found.type != cudaMemoryTypeUnregistered, "This pointer is not to the memory of a CUDA device");
+  return found.device;
+#endif
+}
+
 Launch::Launch(const Call& call) {
   const auto first = std::find_if(call.tensors.begin(), call.tensors.end(), [](const auto& x) { return x.is_cuda(); });
   if (first != call.tensors.end()) guard_.reset_device(first->device());
@@ -172,6 +183,11 @@ CUDAStream getCurrentCUDAStream(DeviceIndex device) {
 
 CUDAStream getDefaultCUDAStream(DeviceIndex device) { return {nullptr, device < 0 ? current_device() : device}; }
 
+void device_synchronize() {
+  Gil gil;
+  call_method(torch_cuda().get(), NAME("synchronize"));
+}
+
 void OptionalCUDAGuard::set_device(Device device) {
   TORCH_CHECK(device.is_cuda(), "A CUDA guard needs a CUDA device, not ", device);
   guard_.reset_device(device);
@@ -179,6 +195,36 @@ void OptionalCUDAGuard::set_device(Device device) {
 
 }  // WHEELKILN_PRIVATE
 }  // namespace c10::cuda
+
+namespace c10::cuda::CUDACachingAllocator {
+WHEELKILN_PRIVATE {
+
+void* raw_alloc(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  Gil gil;
+  const Ref address = call_method(torch_cuda().get(), NAME("caching_allocator_alloc"), to_python(bytes));
+  return PyLong_AsVoidPtr(address.get());
+}
+
+// A destructor calls this, so it cannot throw.
+void raw_delete(void* memory) {
+  if (memory == nullptr || !Py_IsInitialized()) return;
+  Gil gil;
+  try {
+    call_method(torch_cuda().get(), NAME("caching_allocator_delete"), Ref::steal(PyLong_FromVoidPtr(memory)));
+  } catch (const PythonError& error) {
+    error.restore();
+    PyErr_WriteUnraisable(nullptr);
+  }
+}
+
+CUDAAllocator* get() {
+  static CUDAAllocator allocator;
+  return &allocator;
+}
+
+}  // WHEELKILN_PRIVATE
+}  // namespace c10::cuda::CUDACachingAllocator
 
 namespace at::cuda {
 WHEELKILN_PRIVATE {

@@ -9,7 +9,7 @@
 #endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <wheelkiln/bridge/cast.h>
+#include <wheelkiln/bridge/functions.h>
 
 // A Python string that is made once.
 #define NAME(text)                                                                                                 \
@@ -19,18 +19,6 @@
   }()
 
 namespace wheelkiln::bridge {
-
-// Holds the GIL, which a launcher may have released.
-class Gil {
- public:
-  Gil() : state_(PyGILState_Ensure()) {}
-  Gil(const Gil&) = delete;
-  Gil& operator=(const Gil&) = delete;
-  ~Gil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
-};
 
 // Drops a reference from any thread, and even from a static's destructor after Python has ended.
 void release_anywhere(PyObject* object) noexcept;
@@ -54,18 +42,38 @@ Ref optional_attribute(PyObject* owner, const char* name);  // null if there is 
 std::string text_of(PyObject* object);                      // str(object)
 std::int64_t integer_of(const Ref& number);
 bool truth_of(const Ref& value);
-Ref tuple_of(at::IntArrayRef values);
+Ref run_python(const char* source);  // gives a module that holds what the source defines
 
 template <class... Arguments>
 Ref call_method(PyObject* owner, PyObject* name, const Arguments&... arguments) {
   return Ref::steal(PyObject_CallMethodObjArgs(owner, name, arguments.get()..., nullptr));
 }
 
+template <class... Arguments>
+Ref call_function(const Ref& function, const Arguments&... arguments) {
+  return Ref::steal(PyObject_CallFunctionObjArgs(function.get(), to_python(arguments).get()..., nullptr));
+}
+
+// Python source that is run at its first use. It needs the GIL.
+class Script {
+ public:
+  explicit constexpr Script(const char* source) : source_(source) {}
+  template <class... Arguments>
+  Ref call(const char* function, const Arguments&... arguments) {
+    if (module_ == nullptr) module_ = run_python(source_).release();
+    return call_function(Ref::steal(PyObject_GetAttrString(module_, function)), arguments...);
+  }
+
+ private:
+  const char* source_;
+  PyObject* module_ = nullptr;
+};
+
 // The keyword arguments of a call.
 class Keywords {
  public:
   Keywords& set(PyObject* name, const Ref& value);
-  Ref call(PyObject* owner, PyObject* name, const std::vector<Ref>& arguments) const;
+  Ref call(PyObject* function, const std::vector<Ref>& arguments) const;
 
  private:
   Ref dict_ = Ref::steal(PyDict_New());
@@ -76,13 +84,14 @@ PyObject* torch_module();
 bool is_tensor(PyObject* object);
 std::optional<at::ScalarType> scalar_type_of(PyObject* dtype);
 at::Device device_of(PyObject* device);
-Ref memory_format(at::MemoryFormat format);
+Ref in_torch(std::string_view path);  // such as "cuda.current_device"
 
+// As torch has one TensorImpl for a tensor, all handles of a Python tensor share one of these.
 struct TensorData {
   TensorData() = default;
   TensorData(const TensorData&) = delete;
   TensorData& operator=(const TensorData&) = delete;
-  ~TensorData() { release_anywhere(object); }
+  ~TensorData();
 
   PyObject* object = nullptr;
   void* pointer = nullptr;
@@ -93,9 +102,10 @@ struct TensorData {
   at::Tensor base;  // what this is a view of; torch keeps that alive too, with its sizes()
 };
 
-at::Tensor read_tensor(Ref object, const at::Tensor& base = {});
+at::Tensor read_tensor(Ref object);
 const TensorData& data_of(const at::Tensor& tensor);  // throws if the tensor is undefined
-Ref number(const at::Scalar& value);
+
+int device_holding(void* memory);  // the index of the GPU
 
 // Whether this thread's call has had to do with CUDA. Until it has, the runtime is left asleep: waking it
 // fails on a machine with no driver, and spoils a later fork on a machine with one.

@@ -1,5 +1,5 @@
 // Modules, and the choice of an overload for a call.
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/function.h>
 
 #include "internal.h"
 
@@ -26,10 +26,10 @@ std::string signature(const Function& function, const Overload& overload) {
   std::string text = function.name + "(";
   for (std::size_t i = 0; i < overload.types.size(); ++i) {
     const Parameter* named = overload.parameters.empty() ? nullptr : &overload.parameters[i];
-    text += (i ? ", " : "") + (named ? named->name : "arg" + std::to_string(i)) + ": " + overload.types[i];
+    text += (i ? ", " : "") + (named ? named->name : "arg" + std::to_string(i)) + ": " + overload.types[i]();
     if (named && named->fallback) text += " = " + text_of(Ref::steal(PyObject_Repr(named->fallback.get())).get());
   }
-  return text + ") -> " + overload.result_type;
+  return text + ") -> " + overload.result_type();
 }
 
 // The type, and for a number the value too, since it may be the range that is wrong.
@@ -97,7 +97,7 @@ PyObject* dispatch(PyObject* capsule, PyObject* positional, PyObject* keywords) 
   return nullptr;
 }
 
-Function& add_function(PyObject* module, const char* name) {
+Ref new_function(const char* name, PyObject* module_name) {
   auto owned = std::make_unique<Function>();
   const Ref capsule =
       Ref::steal(PyCapsule_New(owned.get(), kCapsule, [](PyObject* self) { delete &function_in(self); }));
@@ -106,26 +106,33 @@ Function& add_function(PyObject* module, const char* name) {
   function.method.ml_name = function.name.c_str();
   function.method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(dispatch));
   function.method.ml_flags = METH_VARARGS | METH_KEYWORDS;
-  const Ref owner = attribute(module, NAME("__name__"));
   // The function, not the macro, which calls a symbol that python3.dll lacks in early releases of 3.9.
-  set_attribute(module, name, Ref::steal((PyCFunction_NewEx)(&function.method, capsule.get(), owner.get())));
-  return function;
+  return Ref::steal((PyCFunction_NewEx)(&function.method, capsule.get(), module_name));
 }
 
-Function& find_or_add_function(PyObject* module, const char* name) {
-  const Ref existing = optional_attribute(module, name);
-  const Ref self = existing ? optional_attribute(existing.get(), "__self__") : Ref();
-  return self && PyCapsule_IsValid(self.get(), kCapsule) ? function_in(self.get()) : add_function(module, name);
+// Null if it is not one of ours.
+Function* function_behind(const Ref& callable) {
+  const Ref self = callable ? optional_attribute(callable.get(), "__self__") : Ref();
+  return self && PyCapsule_IsValid(self.get(), kCapsule) ? &function_in(self.get()) : nullptr;
 }
 
 }  // namespace
 
 void define(Object* module, const char* name, std::unique_ptr<Overload> overload) {
-  Function& function = find_or_add_function(module, name);
+  if (!function_behind(optional_attribute(module, name))) {
+    set_attribute(module, name, new_function(name, attribute(module, NAME("__name__")).get()));
+  }
+  Function& function = *function_behind(optional_attribute(module, name));
   function.doc += (function.doc.empty() ? "" : "\n") + signature(function, *overload) + "\n";
   if (!overload->doc.empty()) function.doc += "\n" + overload->doc + "\n";
   function.method.ml_doc = function.doc.c_str();
   function.overloads.push_back(std::move(overload));
+}
+
+Ref make_function(const char* name, std::unique_ptr<Overload> overload) {
+  const Ref callable = new_function(name, nullptr);
+  function_behind(callable)->overloads.push_back(std::move(overload));
+  return callable;
 }
 
 void set_attribute(Object* module, const char* name, const Ref& value) {

@@ -1,5 +1,5 @@
 // References, calls, the GIL, and exceptions in both directions.
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/function.h>
 
 #include <new>
 
@@ -69,6 +69,26 @@ void release_anywhere(PyObject* object) noexcept {
   if (object == nullptr || !Py_IsInitialized()) return;
   Gil gil;
   Py_DecRef(object);
+}
+
+Shared share(Ref object) { return {object.release(), release_anywhere}; }
+
+Gil::Gil() : state_(PyGILState_Ensure()) {}
+
+Gil::~Gil() { PyGILState_Release(static_cast<PyGILState_STATE>(state_)); }
+
+With::With(const char* manager, std::optional<bool> argument) {
+  Gil gil;
+  const Ref made = argument ? call_function(in_torch(manager), *argument) : call_function(in_torch(manager));
+  call_method(made.get(), NAME("__enter__"));
+  manager_ = share(made);
+}
+
+With::~With() {
+  Gil gil;
+  PyObject* result = PyObject_CallMethod(manager_.get(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+  if (result == nullptr) PyErr_WriteUnraisable(manager_.get());
+  Py_DecRef(result);
 }
 
 GilRelease::GilRelease(bool release) : thread_state_(release ? PyEval_SaveThread() : nullptr) {}
@@ -159,8 +179,17 @@ Keywords& Keywords::set(PyObject* name, const Ref& value) {
   return *this;
 }
 
-Ref Keywords::call(PyObject* owner, PyObject* name, const std::vector<Ref>& arguments) const {
-  return Ref::steal(PyObject_Call(attribute(owner, name).get(), bridge::make_tuple(arguments).get(), dict_.get()));
+Ref Keywords::call(PyObject* function, const std::vector<Ref>& arguments) const {
+  return Ref::steal(PyObject_Call(function, bridge::make_tuple(arguments).get(), dict_.get()));
+}
+
+Ref run_python(const char* source) {
+  const Ref module = Ref::steal(PyModule_New("wheelkiln_bridge"));
+  const Ref builtins = Ref::steal(PyImport_ImportModule("builtins"));
+  const Ref code = call_method(builtins.get(), NAME("compile"), to_python(source), to_python("<wheelkiln's bridge>"),
+                               to_python("exec"));
+  call_method(builtins.get(), NAME("exec"), code, attribute(module.get(), NAME("__dict__")));
+  return module;
 }
 
 }  // namespace wheelkiln::bridge

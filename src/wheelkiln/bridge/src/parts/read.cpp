@@ -1,4 +1,4 @@
-// A Python tensor enters C++: its pointer, shape, dtype and device are read, once.
+// A Python tensor enters C++: its pointer, shape, dtype and device are read.
 #include "internal.h"
 
 namespace wheelkiln::bridge {
@@ -23,6 +23,13 @@ struct DlExchange {
 
 constexpr std::int32_t kDlCpu = 1, kDlCuda = 2;
 
+// What a tensor says of itself.
+struct Reading {
+  void* pointer = nullptr;
+  at::Device device = at::kCPU;
+  std::vector<std::int64_t> layout;
+};
+
 struct FastPath {
   const DlExchange* exchange = nullptr;
   PyObject *tensor = nullptr, *parameter = nullptr;  // subclasses may override what the table would skip
@@ -40,13 +47,13 @@ FastPath find_fast_path() {
 }
 
 // One C call. False for anything out of the ordinary, which is then read, or refused, through Python.
-bool read_through_dlpack(TensorData& data) {
+bool read_through_dlpack(PyObject* object, Reading& data) {
   static std::optional<FastPath> fast;
   if (!fast) fast = find_fast_path();
-  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(data.object));
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != fast->tensor && type != fast->parameter) return false;
   DlTensor view{};
-  if (fast->exchange->describe(data.object, &view) != 0) {
+  if (fast->exchange->describe(object, &view) != 0) {
     PyErr_Clear();
     return false;
   }
@@ -59,11 +66,11 @@ bool read_through_dlpack(TensorData& data) {
   return true;
 }
 
-void read_through_python(TensorData& data) {
-  data.device = device_of(attribute(data.object, NAME("device")).get());
-  data.pointer = PyLong_AsVoidPtr(call_method(data.object, NAME("data_ptr")).get());
+void read_through_python(PyObject* object, Reading& data) {
+  data.device = device_of(attribute(object, NAME("device")).get());
+  if (!data.device.is_meta()) data.pointer = PyLong_AsVoidPtr(call_method(object, NAME("data_ptr")).get());
   if (PyErr_Occurred()) throw PythonError::fetch();
-  const Ref sizes = attribute(data.object, NAME("shape")), strides = call_method(data.object, NAME("stride"));
+  const Ref sizes = attribute(object, NAME("shape")), strides = call_method(object, NAME("stride"));
   const Py_ssize_t dims = PyTuple_Size(sizes.get());
   if (dims < 0) throw PythonError::fetch();
   data.layout.reserve(2 * static_cast<std::size_t>(dims));
@@ -76,24 +83,62 @@ void read_through_python(TensorData& data) {
   }
 }
 
+// The tensors that C++ holds. The GIL is its lock, and it is never freed, as static tensors may outlive it.
+auto& held_tensors() {
+  static auto* held = new std::unordered_map<PyObject*, std::weak_ptr<TensorData>>;
+  return *held;
+}
+
+at::Tensor::Data data_for(Ref object) {
+  std::weak_ptr<TensorData>& known = held_tensors()[object.get()];
+  at::Tensor::Data data = known.lock();
+  if (data == nullptr) {
+    known = data = std::make_shared<TensorData>();
+    data->object = object.release();
+  }
+  return data;
+}
+
+// Only what changed is written: a thread that has released the GIL may be reading the rest.
+template <class T>
+void update(T& field, const T& value) {
+  if (field != value) field = value;
+}
+
 }  // namespace
 
-at::Tensor read_tensor(Ref object, const at::Tensor& base) {
-  auto data = std::make_shared<TensorData>();
-  data->object = object.release();
-  const Ref dtype = attribute(data->object, NAME("dtype"));
+TensorData::~TensorData() {
+  if (!Py_IsInitialized()) return;
+  Gil gil;
+  // Another thread may have read the tensor anew while this one waited for the GIL.
+  const auto entry = held_tensors().find(object);
+  if (entry != held_tensors().end() && entry->second.expired()) held_tensors().erase(entry);
+  Py_DecRef(object);
+}
+
+at::Tensor read_tensor(Ref object) {
+  const Ref dtype = attribute(object.get(), NAME("dtype"));
   const auto type = scalar_type_of(dtype.get());
   TORCH_CHECK_TYPE(type, "This module takes no tensor of ", text_of(dtype.get()));
-  data->dtype = *type;
-  if (!read_through_dlpack(*data)) read_through_python(*data);
+  Reading found;
+  if (!read_through_dlpack(object.get(), found)) read_through_python(object.get(), found);
 
-  for (std::size_t dim = 0; dim < data->layout.size() / 2; ++dim) data->numel *= data->layout[dim];
-  TORCH_CHECK(data->pointer != nullptr || data->numel == 0,
+  std::int64_t numel = 1;
+  for (std::size_t dim = 0; dim < found.layout.size() / 2; ++dim) numel *= found.layout[dim];
+  TORCH_CHECK(found.pointer != nullptr || numel == 0 || found.device.is_meta(),
               "This tensor has a shape but no memory, as a FakeTensor has, so no kernel can run on it. "
               "Under torch.compile or torch.export, call the function through torch.library.custom_op.");
-  data->base = base;
-  cuda_in_use |= data->device.is_cuda();
-  return at::Tensor(std::move(data));
+  cuda_in_use |= found.device.is_cuda();
+
+  const at::Tensor::Data data = data_for(std::move(object));
+  update(data->pointer, found.pointer);
+  update(data->numel, numel);
+  update(data->dtype, *type);
+  update(data->device, found.device);
+  // An earlier sizes() stays readable up to five dimensions, as in torch.
+  if (data->layout.capacity() == 0) data->layout.reserve(10);
+  update(data->layout, found.layout);
+  return at::Tensor(data);
 }
 
 bool load(Call& call, Object* object, at::Tensor& out) {

@@ -13,7 +13,6 @@ const TensorData& data_of(const at::Tensor& tensor) {
 using namespace wheelkiln::bridge;
 
 namespace at {
-WHEELKILN_PRIVATE {
 namespace {
 
 std::int64_t at_dim(IntArrayRef values, std::int64_t dim) {
@@ -60,9 +59,8 @@ void Tensor::check_accessor(std::size_t dims, std::size_t index_bytes) const {
 bool Tensor::is_contiguous(MemoryFormat format) const {
   if (format != MemoryFormat::Contiguous) {
     Gil gil;
-    Keywords keywords;
-    keywords.set(NAME("memory_format"), memory_format(format));
-    return truth_of(keywords.call(data_of(*this).object, NAME("is_contiguous"), {}));
+    const Ref method = attribute(data_of(*this).object, NAME("is_contiguous"));
+    return truth_of(Keywords().set(NAME("memory_format"), make(format)).call(method.get(), {}));
   }
   const IntArrayRef shape = sizes(), steps = strides();
   if (numel() == 0) return true;
@@ -84,12 +82,34 @@ bool Tensor::requires_grad() const {
   return truth_of(attribute(data_of(*this).object, NAME("requires_grad")));
 }
 
-Scalar Tensor::item() const {
+const Tensor& Tensor::set_requires_grad(bool value) const {
   Gil gil;
-  const Ref value = call_method(data_of(*this).object, NAME("item"));
-  if (PyFloat_Check(value.get())) return PyFloat_AsDouble(value.get());
-  return integer_of(value);
+  call_method(data_of(*this).object, NAME("requires_grad_"), make(value));
+  return *this;
 }
 
-}  // WHEELKILN_PRIVATE
+Scalar Tensor::item() const {
+  Gil gil;
+  Call call;
+  Scalar value;
+  TORCH_CHECK(load(call, call_method(data_of(*this).object, NAME("item")).get(), value), "item() gave no number");
+  return value;
+}
+
+Tensor Tensor::data() const {
+  Gil gil;
+  return read_tensor(attribute(data_of(*this).object, NAME("data")));
+}
+
+Tensor Tensor::grad() const {
+  Gil gil;
+  const Ref gradient = attribute(data_of(*this).object, NAME("grad"));
+  return is_none(gradient.get()) ? Tensor() : read_tensor(gradient);
+}
+
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
+  Gil gil;
+  return out << text_of(make(tensor).get());
+}
+
 }  // namespace at

@@ -1,6 +1,4 @@
 // Dtypes, devices and memory formats: their names, and the running torch's objects for them.
-#include <wheelkiln/bridge/functions.h>
-
 #include "internal.h"
 
 namespace wheelkiln::bridge {
@@ -29,7 +27,7 @@ struct Torch {
   Ref tensor_type = attribute(module.get(), NAME("Tensor"));
   Ref device_type = attribute(module.get(), NAME("device"));
   Ref dtypes[std::size(kDtypes)];  // null where this torch is older than the dtype
-  Ref devices[130];                // cpu, cuda, then cuda:0 and up, each made at first use
+  Ref devices[131];                // cpu, meta, cuda, then cuda:0 and up, each made at first use
 };
 
 // Never freed, as that would come after Python's end. Nor is it a guarded static: an import lets other threads
@@ -46,7 +44,7 @@ Torch& running_torch() {
   return *loaded;
 }
 
-bool is_instance(PyObject* object, const Ref& type) {
+bool has_type(PyObject* object, const Ref& type) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get()));
 }
 
@@ -54,7 +52,7 @@ bool is_instance(PyObject* object, const Ref& type) {
 
 PyObject* torch_module() { return running_torch().module.get(); }
 
-bool is_tensor(PyObject* object) { return is_instance(object, running_torch().tensor_type); }
+bool is_tensor(PyObject* object) { return has_type(object, running_torch().tensor_type); }
 
 std::optional<at::ScalarType> scalar_type_of(PyObject* dtype) {
   const Torch& torch = running_torch();
@@ -69,16 +67,23 @@ at::Device device_of(PyObject* device) {
   // A device that has been seen is found by comparison, without making a string.
   for (std::size_t slot = 0; slot < std::size(torch.devices); ++slot) {
     if (!torch.devices[slot] || PyObject_RichCompareBool(torch.devices[slot].get(), device, Py_EQ) != 1) continue;
-    return slot == 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, static_cast<at::DeviceIndex>(slot - 2));
+    if (slot < 2) return slot == 0 ? at::kCPU : at::kMeta;
+    return {at::kCUDA, static_cast<at::DeviceIndex>(slot - 3)};
   }
   const at::Device parsed(text_of(device));
   make(parsed);
   return parsed;
 }
 
-Ref memory_format(at::MemoryFormat format) {
+Ref in_torch(std::string_view path) {
+  const std::size_t dot = path.rfind('.');
+  const Ref owner = dot == path.npos ? Ref::borrow(torch_module()) : in_torch(path.substr(0, dot));
+  return attribute(owner.get(), to_python(path.substr(dot + 1)).get());
+}
+
+Ref make(at::MemoryFormat format) {
   static constexpr const char* names[] = {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
-  return Ref::steal(PyObject_GetAttrString(torch_module(), names[static_cast<int>(format)]));
+  return in_torch(names[static_cast<int>(format)]);
 }
 
 bool load(Call&, Object* object, at::ScalarType& out) {
@@ -88,7 +93,7 @@ bool load(Call&, Object* object, at::ScalarType& out) {
 }
 
 bool load(Call&, Object* object, std::optional<at::Device>& out) {
-  if (is_instance(object, running_torch().device_type)) out = device_of(object);
+  if (has_type(object, running_torch().device_type)) out = device_of(object);
   return out.has_value();
 }
 
@@ -100,8 +105,8 @@ Ref make(at::ScalarType value) {
 }
 
 Ref make(at::Device value) {
-  Ref& device = running_torch().devices[value.is_cpu() ? 0 : value.has_index() ? 2 + value.index() : 1];
-  if (!device) device = call_method(torch_module(), NAME("device"), make(value.is_cpu() ? "cpu" : value.str()));
+  Ref& device = running_torch().devices[value.is_cuda() ? 3 + value.index() : value.is_meta()];
+  if (!device) device = call_method(torch_module(), NAME("device"), make(value.is_cuda() ? value.str() : c10::str(value.type())));
   return device;
 }
 
@@ -122,11 +127,23 @@ bool isFloatingType(ScalarType type) {
 
 std::ostream& operator<<(std::ostream& out, ScalarType type) { return out << toString(type); }
 
+// As in torch, a negative integer may wrap into an unsigned type, and any float type takes inf and NaN.
+bool Scalar::fits(double lowest, double highest, bool as_integer) const {
+  if (number_.imag_ != 0) return false;
+  if (type_ == kUInt64) return highest > 1e19;
+  if (isIntegral(true)) {
+    const auto value = static_cast<double>(integer_);
+    return (lowest == 0 ? -highest : lowest) <= value && value <= highest;
+  }
+  return std::isfinite(number_.real_) ? lowest <= number_.real_ && number_.real_ <= highest : !as_integer;
+}
+
 Device::Device(const std::string& name) : type_(kCPU), index_(-1) {
   const std::size_t colon = name.find(':');
   const std::string type = name.substr(0, colon);
-  TORCH_CHECK(type == "cpu" || type == "cuda", "This module works on cpu and cuda devices, not on '", name, "'");
-  type_ = type == "cuda" ? kCUDA : kCPU;
+  TORCH_CHECK(type == "cpu" || type == "cuda" || type == "meta", "This module works on cpu and cuda devices, not on '",
+              name, "'");
+  type_ = type == "cuda" ? kCUDA : type == "cpu" ? kCPU : kMeta;
   if (colon == std::string::npos) return;
   const std::string digits = name.substr(colon + 1);
   const bool numeric = !digits.empty() && digits.size() < 4 && digits.find_first_not_of("0123456789") == digits.npos;
@@ -136,7 +153,9 @@ Device::Device(const std::string& name) : type_(kCPU), index_(-1) {
 
 std::string Device::str() const { return has_index() ? c10::str(type_, ':', int{index_}) : c10::str(type_); }
 
-std::ostream& operator<<(std::ostream& out, DeviceType type) { return out << (type == kCUDA ? "cuda" : "cpu"); }
+std::ostream& operator<<(std::ostream& out, DeviceType type) {
+  return out << (type == kCUDA ? "cuda" : type == kCPU ? "cpu" : "meta");
+}
 
 std::ostream& operator<<(std::ostream& out, const Device& device) { return out << device.str(); }
 

@@ -1,7 +1,7 @@
 // Typed, strided indexing of a tensor's memory: `a[i][j]`, on the host or in a kernel.
 #pragma once
 
-#include <wheelkiln/bridge/base.h>
+#include <wheelkiln/bridge/array_ref.h>
 
 namespace at {
 WHEELKILN_PRIVATE {
@@ -26,6 +26,8 @@ class TensorAccessor {
   C10_HOST_DEVICE T* data() const { return data_; }
   C10_HOST_DEVICE Index size(Index dim) const { return sizes_[dim]; }
   C10_HOST_DEVICE Index stride(Index dim) const { return strides_[dim]; }
+  IntArrayRef sizes() const { return {sizes_, N}; }
+  IntArrayRef strides() const { return {strides_, N}; }
   C10_HOST_DEVICE decltype(auto) operator[](Index i) const {
     if constexpr (N == 1) {
       return data_[i * strides_[0]];
@@ -44,7 +46,8 @@ class TensorAccessor {
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits, class Index = std::int64_t>
 class GenericPackedTensorAccessor {
  public:
-  GenericPackedTensorAccessor(T* data, const std::int64_t* sizes, const std::int64_t* strides) : data_(data) {
+  template <class Given>
+  GenericPackedTensorAccessor(T* data, const Given* sizes, const Given* strides) : data_(data) {
     for (std::size_t dim = 0; dim < N; ++dim) {
       sizes_[dim] = static_cast<Index>(sizes[dim]);
       strides_[dim] = static_cast<Index>(strides[dim]);
@@ -63,6 +66,9 @@ class GenericPackedTensorAccessor {
   Index sizes_[N];
   Index strides_[N];
 };
+
+template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits, class Index = std::int64_t>
+using PackedTensorAccessor = GenericPackedTensorAccessor<T, N, Traits, Index>;
 
 template <class T, std::size_t N, template <class> class Traits = DefaultPtrTraits>
 using PackedTensorAccessor32 = GenericPackedTensorAccessor<T, N, Traits, std::int32_t>;

@@ -1,4 +1,4 @@
-// A view of consecutive values that somebody else owns.
+// c10's sequences: ArrayRef, which is a view of values that somebody else owns, and those that own theirs.
 #pragma once
 
 #include <wheelkiln/bridge/error.h>
@@ -29,6 +29,10 @@ class ArrayRef {
   constexpr bool empty() const { return size_ == 0; }
   constexpr iterator begin() const { return data_; }
   constexpr iterator end() const { return data_ + size_; }
+  constexpr iterator cbegin() const { return begin(); }
+  constexpr iterator cend() const { return end(); }
+  auto rbegin() const { return std::make_reverse_iterator(end()); }
+  auto rend() const { return std::make_reverse_iterator(begin()); }
   constexpr const T& operator[](std::size_t index) const { return data_[index]; }
   const T& front() const { return at(0); }
   const T& back() const { return at(size_ - 1); }
@@ -59,6 +63,80 @@ class ArrayRef {
 };
 
 using IntArrayRef = ArrayRef<std::int64_t>;
+using IntList = IntArrayRef;
+
+// Unlike std::optional, it can be made from a single number or from a list in braces.
+struct OptionalIntArrayRef : std::optional<IntArrayRef> {
+  OptionalIntArrayRef() = default;
+  OptionalIntArrayRef(std::nullopt_t) {}
+  OptionalIntArrayRef(const std::optional<IntArrayRef>& items) : std::optional<IntArrayRef>(items) {}
+  OptionalIntArrayRef(IntArrayRef items) : std::optional<IntArrayRef>(items) {}
+  OptionalIntArrayRef(const std::int64_t& only) : OptionalIntArrayRef(IntArrayRef(only)) {}
+  OptionalIntArrayRef(const std::initializer_list<std::int64_t>& items) : OptionalIntArrayRef(IntArrayRef(items)) {}
+  OptionalIntArrayRef(const std::vector<std::int64_t>& items) : OptionalIntArrayRef(IntArrayRef(items)) {}
+};
+
+template <class T, unsigned = 0>
+class SmallVector : public std::vector<T> {
+ public:
+  using std::vector<T>::vector;
+  SmallVector() = default;
+  explicit SmallVector(ArrayRef<T> items) : std::vector<T>(items.begin(), items.end()) {}
+  void append(std::initializer_list<T> items) { this->insert(this->end(), items); }
+  template <class Iterator, class = std::enable_if_t<!std::is_integral_v<Iterator>>>
+  void append(Iterator first, Iterator last) {
+    this->insert(this->end(), first, last);
+  }
+};
+
+using DimVector = SmallVector<std::int64_t, 5>;
+
+// As in torch, copies of a list share its items.
+template <class T>
+class List {
+ public:
+  using value_type = T;
+
+  List() = default;
+  List(std::initializer_list<T> items) : List(ArrayRef<T>(items)) {}
+  explicit List(ArrayRef<T> items) { items_->assign(items.begin(), items.end()); }
+
+  std::size_t size() const { return items_->size(); }
+  bool empty() const { return items_->empty(); }
+  auto begin() const { return items_->begin(); }
+  auto end() const { return items_->end(); }
+  T& operator[](std::size_t index) const { return items_->at(index); }
+  T get(std::size_t index) const { return items_->at(index); }
+  void reserve(std::size_t count) const { items_->reserve(count); }
+  void push_back(T item) const { items_->push_back(std::move(item)); }
+  std::vector<T> vec() const { return *items_; }
+
+ private:
+  std::shared_ptr<std::vector<T>> items_ = std::make_shared<std::vector<T>>();
+};
+
+template <class Integer>
+struct IntegerRange {
+  struct Iterator {
+    constexpr Integer operator*() const { return value; }
+    constexpr void operator++() { ++value; }
+    constexpr bool operator!=(Iterator last) const { return value < last.value; }
+    Integer value;
+  };
+  constexpr Iterator begin() const { return {first}; }
+  constexpr Iterator end() const { return {last}; }
+  Integer first, last;
+};
+
+template <class First, class Integer>
+constexpr IntegerRange<Integer> irange(First first, Integer last) {
+  return {static_cast<Integer>(first), last};
+}
+
+template <class Integer>
+constexpr IntegerRange<Integer> irange(Integer count) {
+  return {0, count};
+}
 
 }  // WHEELKILN_PRIVATE
 }  // namespace c10

@@ -3,27 +3,42 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cassert>
+#include <cfloat>
+#include <climits>
 #include <cmath>
+#include <complex>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <initializer_list>
+#include <iomanip>
+#include <iostream>
 #include <limits>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <numeric>
 #include <optional>
+#include <set>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
+#include <variant>
 #include <vector>
 
-// libtorch exports the names that we stand in for, so ours must mangle differently. Compilers print this
-// name when a class lacks a member, which makes it the one place to say what to do about that.
+// libtorch exports the names that we stand in for, so ours mangle differently. Compilers print this name when a
+// class lacks a member, which makes it the one place to say what to do about that.
 #define WHEELKILN_PRIVATE inline namespace wheelkiln_subset_else_use_exact
 
 #define WHEELKILN_MISSING(what) what " is not in wheelkiln's bridge: build this package with --abi exact"
@@ -47,6 +62,22 @@
 #define C10_UNLIKELY(condition) (static_cast<bool>(condition))
 #define C10_RESTRICT __restrict
 #define C10_WARP_SIZE 32
+#define C10_ALWAYS_INLINE inline
+#define C10_UNUSED [[maybe_unused]]
+#define C10_STRINGIZE_IMPL(text) #text
+#define C10_STRINGIZE(text) C10_STRINGIZE_IMPL(text)
+#define C10_CONCATENATE_IMPL(left, right) left##right
+#define C10_CONCATENATE(left, right) C10_CONCATENATE_IMPL(left, right)
+#define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
+
+// As in torch, it holds under NDEBUG too.
+#ifdef __CUDA_ARCH__
+#define CUDA_KERNEL_ASSERT(condition) \
+  if (!(condition)) __trap();
+#else
+#define CUDA_KERNEL_ASSERT(condition) \
+  if (!(condition)) std::abort();
+#endif
 
 struct _object;  // CPython's PyObject, so that no kernel file pays for Python.h
 
@@ -61,6 +92,7 @@ inline constexpr bool never = false;
 }  // namespace wheelkiln::bridge
 
 namespace c10 {
+using std::int64_t;
 using std::make_optional;
 using std::nullopt;
 using std::nullopt_t;

@@ -1,125 +1,7 @@
-// PYBIND11_MODULE and `def`, on CPython's Limited API.
+// PYBIND11_MODULE and `def`.
 #pragma once
 
-#include <wheelkiln/bridge/cast.h>
-
-namespace wheelkiln::bridge {
-
-struct Parameter {
-  const char* name;
-  Ref fallback;  // null if the argument is required
-};
-
-// One C++ function under a Python name.
-class Overload {
- public:
-  virtual ~Overload() = default;
-
-  // Null if the arguments, of which there are as many as `types`, do not fit.
-  virtual Ref invoke(Call& call, Object* const* arguments) = 0;
-
-  std::vector<std::string> types;
-  std::vector<Parameter> parameters;  // empty, or one for each type
-  std::string result_type;
-  std::string doc;
-  bool releases_gil = false;
-};
-
-// Surrounds the C++ function: its first CUDA tensor's device is current, and CUDA's last error is not lost.
-class Launch {
- public:
-  explicit Launch(const Call& call);
-  ~Launch();
-  void finish();  // throws if a launch failed
-
- private:
-  c10::OptionalDeviceGuard guard_;
-};
-
-class GilRelease {
- public:
-  explicit GilRelease(bool release = true);
-  GilRelease(const GilRelease&) = delete;
-  GilRelease& operator=(const GilRelease&) = delete;
-  ~GilRelease();
-
- private:
-  void* thread_state_;
-};
-
-template <class Function, class Result, class... Args>
-class BoundOverload final : public Overload {
- public:
-  static constexpr std::size_t arity = sizeof...(Args);
-
-  explicit BoundOverload(Function function) : function_(std::move(function)) {
-    types = {CasterOf<Args>::name()...};
-    result_type = CasterOf<Result>::name();
-  }
-
-  Ref invoke(Call& call, Object* const* arguments) override {
-    return invoke_with(call, arguments, std::index_sequence_for<Args...>{});
-  }
-
- private:
-  template <std::size_t... I>
-  Ref invoke_with(Call& call, [[maybe_unused]] Object* const* arguments, std::index_sequence<I...>) {
-    [[maybe_unused]] std::tuple<CasterOf<Args>...> casters;
-    if (!(std::get<I>(casters).load(call, arguments[I]) && ...)) return {};
-    Launch launch(call);
-    if constexpr (std::is_void_v<Result>) {
-      run(static_cast<Args>(std::get<I>(casters).get())...);
-      launch.finish();
-      return none();
-    } else {
-      const Result& result = run(static_cast<Args>(std::get<I>(casters).get())...);
-      launch.finish();
-      return to_python(result);
-    }
-  }
-
-  Result run(Args&&... arguments) {
-    GilRelease release(releases_gil);
-    return function_(std::forward<Args>(arguments)...);
-  }
-
-  Function function_;
-};
-
-// Never defined: they read the signature of a function pointer or a lambda.
-template <class Function, class Result, class... Args>
-BoundOverload<Function, Result, Args...> signature_of(Result (*)(Args...));
-template <class Function, class Result, class Lambda, class... Args>
-BoundOverload<Function, Result, Args...> signature_of(Result (Lambda::*)(Args...) const);
-template <class Function, class Result, class Lambda, class... Args>
-BoundOverload<Function, Result, Args...> signature_of(Result (Lambda::*)(Args...));
-
-template <class Function, class = void>
-struct OverloadFor {
-  using type = decltype(signature_of<Function>(std::declval<Function>()));
-};
-
-template <class Function>
-struct OverloadFor<Function, std::enable_if_t<std::is_class_v<Function>>> {
-  using type = decltype(signature_of<Function>(&Function::operator()));
-};
-
-template <class... Args>
-struct OverloadCast {
-  template <class Result>
-  constexpr auto operator()(Result (*function)(Args...)) const noexcept {
-    return function;
-  }
-};
-
-void define(Object* module, const char* name, std::unique_ptr<Overload> overload);
-void set_attribute(Object* module, const char* name, const Ref& value);
-Ref submodule(Object* parent, const char* name, const char* doc);
-
-// Creates a module and lets `fill` define its contents. Null, with a Python error set, if that throws.
-Object* create_module(const char* name, void (*fill)(Object* module)) noexcept;
-
-}  // namespace wheelkiln::bridge
+#include <wheelkiln/bridge/function.h>
 
 namespace pybind11 {
 WHEELKILN_PRIVATE {
@@ -129,8 +11,33 @@ using index_error = c10::IndexError;
 using type_error = c10::TypeError;
 using value_error = c10::ValueError;
 
+inline constexpr std::true_type const_{};
+
 template <class... Args>
-inline constexpr wheelkiln::bridge::OverloadCast<Args...> overload_cast{};
+struct OverloadCast {
+  template <class Result>
+  constexpr auto operator()(Result (*function)(Args...)) const noexcept {
+    return function;
+  }
+  template <class Result, class Class>
+  constexpr auto operator()(Result (Class::*method)(Args...)) const noexcept {
+    return method;
+  }
+  template <class Result, class Class>
+  constexpr auto operator()(Result (Class::*method)(Args...) const, std::true_type) const noexcept {
+    return method;
+  }
+};
+
+template <class... Args>
+inline constexpr OverloadCast<Args...> overload_cast{};
+
+// Only as a result.
+struct bytes {
+  bytes(std::string given = {}) : value(std::move(given)) {}
+  bytes(const char* data, std::size_t size) : value(data, size) {}
+  std::string value;
+};
 
 template <class Guard>
 struct call_guard {
@@ -153,7 +60,39 @@ namespace literals {
 inline arg operator""_a(const char* keyword, std::size_t) { return arg(keyword); }
 }  // namespace literals
 
-class module_ {
+}  // WHEELKILN_PRIVATE
+}  // namespace pybind11
+
+namespace wheelkiln::bridge {
+
+template <>
+struct Caster<pybind11::bytes> {
+  static std::string name() { return "bytes"; }
+  static Ref cast(const pybind11::bytes& result) { return make_bytes(result.value); }
+};
+
+inline void describe(Overload& overload, const char* doc) { overload.doc = doc; }
+inline void describe(Overload& overload, const pybind11::arg& parameter) { overload.parameters.push_back(parameter); }
+inline void describe(Overload& overload, pybind11::call_guard<GilRelease>) { overload.releases_gil = true; }
+
+template <bool has_self, class Function, class... Extras>
+std::unique_ptr<Overload> described(Function function, const Extras&... extras) {
+  auto overload = overload_of(std::move(function));
+  constexpr std::size_t named = (std::size_t{0} + ... + std::size_t{std::is_same_v<Extras, pybind11::arg>});
+  static_assert(named == 0 || named + has_self == decltype(overload)::element_type::arity,
+                "def needs a py::arg for every parameter, or for none");
+  if (has_self && named > 0) overload->parameters.push_back({"self", {}});
+  (describe(*overload, extras), ...);
+  return overload;
+}
+
+}  // namespace wheelkiln::bridge
+
+namespace pybind11 {
+WHEELKILN_PRIVATE {
+
+// A module or a class.
+class Scope {
  public:
   struct Attribute {
     template <class T>
@@ -164,45 +103,31 @@ class module_ {
     const char* name;
   };
 
-  explicit module_(wheelkiln::bridge::Ref object) : object_(std::move(object)) {}
+  explicit Scope(wheelkiln::bridge::Ref object) : object_(std::move(object)) {}
+  wheelkiln::bridge::Object* ptr() const { return object_.get(); }
+  Attribute attr(const char* name) const { return {ptr(), name}; }
+  Attribute doc() const { return attr("__doc__"); }
+
+ private:
+  wheelkiln::bridge::Ref object_;
+};
+
+class module_ : public Scope {
+ public:
+  using Scope::Scope;
 
   template <class Function, class... Extras>
   module_& def(const char* name, Function function, const Extras&... extras) {
-    using Bound = typename wheelkiln::bridge::OverloadFor<Function>::type;
-    constexpr std::size_t named = (std::size_t{0} + ... + std::size_t{std::is_same_v<Extras, arg>});
-    static_assert(named == 0 || named == Bound::arity, "def needs a py::arg for every parameter, or for none");
-    auto overload = std::make_unique<Bound>(std::move(function));
-    (describe(*overload, extras), ...);
-    wheelkiln::bridge::define(object_.get(), name, std::move(overload));
+    wheelkiln::bridge::define(ptr(), name, wheelkiln::bridge::described<false>(std::move(function), extras...));
     return *this;
   }
 
   module_ def_submodule(const char* name, const char* doc = nullptr) {
-    return module_(wheelkiln::bridge::submodule(object_.get(), name, doc));
+    return module_(wheelkiln::bridge::submodule(ptr(), name, doc));
   }
-  Attribute attr(const char* name) { return {object_.get(), name}; }
-  Attribute doc() { return attr("__doc__"); }
-
- private:
-  using Overload = wheelkiln::bridge::Overload;
-  static void describe(Overload& overload, const char* doc) { overload.doc = doc; }
-  static void describe(Overload& overload, const arg& parameter) { overload.parameters.push_back(parameter); }
-  static void describe(Overload& overload, call_guard<gil_scoped_release>) { overload.releases_gil = true; }
-
-  wheelkiln::bridge::Ref object_;
 };
 
 using module = module_;
-
-template <class... Types>
-struct class_ {
-  static_assert(wheelkiln::bridge::never<Types...>, WHEELKILN_MISSING("py::class_"));
-};
-
-template <class Type>
-struct enum_ {
-  static_assert(wheelkiln::bridge::never<Type>, WHEELKILN_MISSING("py::enum_"));
-};
 
 }  // WHEELKILN_PRIVATE
 }  // namespace pybind11

@@ -5,28 +5,6 @@
 
 namespace wheelkiln::bridge {
 
-// Owns one reference to a Python object. The GIL must be held wherever one is copied or destroyed.
-class Ref {
- public:
-  Ref() = default;
-  static Ref steal(Object* object);  // throws the pending Python error if `object` is null
-  static Ref borrow(Object* object);
-  Ref(const Ref& other) : Ref(borrow(other.object_)) {}
-  Ref(Ref&& other) noexcept : object_(other.release()) {}
-  Ref& operator=(Ref other) noexcept {
-    std::swap(object_, other.object_);
-    return *this;
-  }
-  ~Ref();
-
-  Object* get() const { return object_; }
-  Object* release() { return std::exchange(object_, nullptr); }
-  explicit operator bool() const { return object_ != nullptr; }
-
- private:
-  Object* object_ = nullptr;
-};
-
 // One attempt to call one overload.
 struct Call {
   bool convert = true;  // false on the first pass over several overloads, where an int is not yet a float
@@ -44,7 +22,10 @@ bool load(Call& call, Object* object, double& out);
 bool load(Call& call, Object* object, std::string& out);
 bool load(Call& call, Object* object, at::ScalarType& out);
 bool load(Call& call, Object* object, std::optional<at::Device>& out);
+bool load(Call& call, Object* object, at::Scalar& out);
+bool load(Call& call, Object* object, at::Generator& out);
 bool load_items(Object* sequence, std::vector<Ref>& out);
+bool load_pairs(Object* dictionary, Ref& out);
 bool is_none(Object* object);
 
 Ref none();
@@ -56,21 +37,70 @@ Ref make(double value);
 Ref make(const std::string& value);
 Ref make(at::ScalarType value);
 Ref make(at::Device value);
+Ref make(at::MemoryFormat value);
+Ref make(const at::Scalar& value);
+Ref make(const at::Generator& value);
+Ref make_bytes(const std::string& value);
+Ref make_dictionary(const Ref& pairs);
 Ref make_list(const std::vector<Ref>& items);
 Ref make_tuple(const std::vector<Ref>& items);
 
-// Each caster has name(), load() and get() for an argument, and cast() for a result.
+// The Python type that py::class_ or py::enum_ made for T, if any.
+template <class T>
+inline Object* bound_type = nullptr;
+
+std::string name_of_type(Object* type);
+std::shared_ptr<void> load_instance(Object* object, Object* type);
+Ref make_instance(Object* type, std::shared_ptr<void> value);
+bool load_enumerator(Object* object, Object* type, long long& out);
+Ref make_enumerator(Object* type, long long value);
+
+// Each caster has name(), load() and get() for an argument, and cast() for a result. This one is for py::class_.
 template <class T, class = void>
 struct Caster {
+  static_assert(std::is_class_v<T>, WHEELKILN_MISSING("Passing this type to or from Python"));
+  using Instance = T;
+
+  static std::string name() { return name_of_type(bound_type<T>); }
+  bool load(Call&, Object* object) {
+    value = std::static_pointer_cast<T>(load_instance(object, bound_type<T>));
+    return value != nullptr;
+  }
+  T& get() { return *value; }
+  template <class Value>
+  static Ref cast(Value&& result) {
+    return make_instance(bound_type<T>, std::make_shared<T>(std::forward<Value>(result)));
+  }
+  std::shared_ptr<T> value;
+};
+
+template <class T, class = void>
+inline constexpr bool is_instance = false;
+template <class T>
+inline constexpr bool is_instance<T, std::void_t<typename Caster<T>::Instance>> = true;
+
+// pybind11 would convert these, so they must not pass for instances.
+template <class T>
+struct Unconverted {
   static_assert(never<T>, WHEELKILN_MISSING("Passing this type to or from Python"));
 };
+template <class T>
+struct Caster<std::function<T>> : Unconverted<std::function<T>> {};
+template <class T>
+struct Caster<std::complex<T>> : Unconverted<std::complex<T>> {};
+template <class... T>
+struct Caster<std::variant<T...>> : Unconverted<std::variant<T...>> {};
+template <class... T>
+struct Caster<std::set<T...>> : Unconverted<std::set<T...>> {};
+template <class... T>
+struct Caster<std::unordered_set<T...>> : Unconverted<std::unordered_set<T...>> {};
 
 template <class T>
 using CasterOf = Caster<std::decay_t<T>>;
 
 template <class T>
-Ref to_python(const T& value) {
-  return Caster<std::decay_t<const T>>::cast(value);
+Ref to_python(T&& value) {
+  return CasterOf<T>::cast(std::forward<T>(value));
 }
 
 template <class T>
@@ -102,6 +132,68 @@ struct Caster<at::ScalarType> : PlainCaster<at::ScalarType> {
 };
 
 template <>
+struct Caster<std::string_view> : Caster<std::string> {
+  static Ref cast(std::string_view result) { return make(std::string(result)); }
+};
+
+template <>
+struct Caster<at::Scalar> : PlainCaster<at::Scalar> {
+  static std::string name() { return "int | float"; }
+};
+
+template <>
+struct Caster<at::Generator> : PlainCaster<at::Generator> {
+  static std::string name() { return "torch.Generator"; }
+};
+
+template <>
+struct Caster<at::MemoryFormat> {
+  static Ref cast(at::MemoryFormat result) { return make(result); }
+};
+
+// For the bridge's own functions.
+template <>
+struct Caster<Ref> {
+  static std::string name() { return "object"; }
+  bool load(Call&, Object* object) { return static_cast<bool>(value = Ref::borrow(object)); }
+  Ref& get() { return value; }
+  static Ref cast(Ref result) { return result; }
+  Ref value;
+};
+
+template <class T>
+struct Caster<T, std::enable_if_t<std::is_enum_v<T>>> {
+  static std::string name() { return name_of_type(bound_type<T>); }
+  bool load(Call&, Object* object) {
+    long long number = 0;
+    const bool fits = load_enumerator(object, bound_type<T>, number);
+    value = static_cast<T>(number);
+    return fits;
+  }
+  T& get() { return value; }
+  static Ref cast(T result) { return make_enumerator(bound_type<T>, static_cast<long long>(result)); }
+  T value{};
+};
+
+// Arguments only: for a result, pybind11 would look for the Python object that holds it already.
+template <class T>
+struct Caster<std::shared_ptr<T>> : Caster<std::remove_const_t<T>> {
+  bool load(Call& call, Object* object) { return is_none(object) || Caster<std::remove_const_t<T>>::load(call, object); }
+  std::shared_ptr<T>& get() { return pointer = this->value; }
+  template <class Pointer>
+  static Ref cast(const Pointer&) {
+    static_assert(never<Pointer>, WHEELKILN_MISSING("Returning a pointer to Python"));
+    return {};
+  }
+  std::shared_ptr<T> pointer;
+};
+
+template <class T>
+struct Caster<T*, std::enable_if_t<std::is_class_v<T>>> : Caster<std::shared_ptr<T>> {
+  T* get() { return this->value.get(); }
+};
+
+template <>
 struct Caster<at::Device> {
   static std::string name() { return "torch.device"; }
   bool load(Call& call, Object* object) { return bridge::load(call, object, value); }
@@ -113,7 +205,10 @@ struct Caster<at::Device> {
 template <>
 struct Caster<const char*> {
   static std::string name() { return "str"; }
+  bool load(Call& call, Object* object) { return bridge::load(call, object, value); }
+  const char* get() { return value.c_str(); }
   static Ref cast(const char* result) { return result ? make(std::string(result)) : none(); }
+  std::string value;
 };
 
 template <>
@@ -201,19 +296,66 @@ struct Caster<at::ArrayRef<T>> : Caster<std::vector<T>> {
   static Ref cast(at::ArrayRef<T> result) { return Caster<std::vector<T>>::cast(result.vec()); }
 };
 
-// Tuples and pairs are results only.
+template <>
+struct Caster<at::OptionalIntArrayRef> : Caster<std::optional<at::IntArrayRef>> {};
+
+template <class T>
+struct Caster<at::List<T>> : Caster<std::vector<T>> {
+  at::List<T>& get() { return list = at::List<T>(this->value); }
+  static Ref cast(const at::List<T>& result) { return Caster<std::vector<T>>::cast(result.vec()); }
+  at::List<T> list;
+};
+
+template <class T, std::size_t N>
+struct Caster<std::array<T, N>> : Caster<std::vector<T>> {
+  bool load(Call& call, Object* object) { return Caster<std::vector<T>>::load(call, object) && this->value.size() == N; }
+  std::array<T, N>& get() { return std::copy_n(this->value.begin(), N, array.begin()), array; }
+  static Ref cast(const std::array<T, N>& result) { return Caster<std::vector<T>>::cast({result.begin(), result.end()}); }
+  std::array<T, N> array{};
+};
+
+template <class Tuple, class... Items>
 struct TupleCaster {
   static std::string name() { return "tuple"; }
-  template <class Tuple>
+  bool load(Call& call, Object* object) {
+    std::vector<Ref> items;
+    if (!load_items(object, items) || items.size() != sizeof...(Items)) return false;
+    auto item = items.begin();
+    return std::apply([&](auto&... each) { return (each.load(call, item++->get()) && ...); }, inner);
+  }
+  Tuple& get() { return value.emplace(std::apply([](auto&... each) { return Tuple(each.get()...); }, inner)); }
   static Ref cast(const Tuple& result) {
     return std::apply([](const auto&... items) { return bridge::make_tuple({to_python(items)...}); }, result);
   }
+  std::tuple<CasterOf<Items>...> inner;
+  std::optional<Tuple> value;
 };
 
 template <class... Items>
-struct Caster<std::tuple<Items...>> : TupleCaster {};
+struct Caster<std::tuple<Items...>> : TupleCaster<std::tuple<Items...>, Items...> {};
 
 template <class First, class Second>
-struct Caster<std::pair<First, Second>> : TupleCaster {};
+struct Caster<std::pair<First, Second>> : TupleCaster<std::pair<First, Second>, First, Second> {};
+
+template <class Map>
+struct MapCaster {
+  using Pairs = std::vector<std::pair<typename Map::key_type, typename Map::mapped_type>>;
+
+  static std::string name() { return "dict"; }
+  bool load(Call& call, Object* object) {
+    Ref pairs;
+    return load_pairs(object, pairs) && inner.load(call, pairs.get());
+  }
+  Map& get() { return value = Map(inner.get().begin(), inner.get().end()); }
+  static Ref cast(const Map& result) { return make_dictionary(to_python(Pairs(result.begin(), result.end()))); }
+  Caster<Pairs> inner;
+  Map value;
+};
+
+template <class... T>
+struct Caster<std::map<T...>> : MapCaster<std::map<T...>> {};
+
+template <class... T>
+struct Caster<std::unordered_map<T...>> : MapCaster<std::unordered_map<T...>> {};
 
 }  // namespace wheelkiln::bridge

@@ -1,4 +1,4 @@
-// Streams, guards and error checks, on this module's own CUDA runtime.
+// Streams, guards, memory and error checks, on this module's own CUDA runtime.
 #pragma once
 
 #ifdef WHEELKILN_NO_CUDA
@@ -7,8 +7,7 @@
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
-#include <wheelkiln/bridge/device.h>
-#include <wheelkiln/bridge/error.h>
+#include <wheelkiln/bridge/generator.h>
 
 namespace wheelkiln::bridge {
 
@@ -60,8 +59,48 @@ class CUDAGuard : public OptionalCUDAGuard {
   explicit CUDAGuard(DeviceIndex index) : OptionalCUDAGuard(index) {}
 };
 
+void device_synchronize();
+
 }  // WHEELKILN_PRIVATE
 }  // namespace c10::cuda
+
+namespace c10 {
+WHEELKILN_PRIVATE {
+
+// Memory that goes back to its allocator with this object.
+class DataPtr {
+ public:
+  DataPtr() = default;
+  DataPtr(void* memory, void (*release)(void*)) : memory_(memory, release) {}
+  void* get() const { return memory_.get(); }
+  void* mutable_get() { return get(); }
+  void clear() { memory_.reset(); }
+  explicit operator bool() const { return get() != nullptr; }
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> memory_{nullptr, nullptr};
+};
+
+}  // WHEELKILN_PRIVATE
+}  // namespace c10
+
+// torch's own, on the current device and stream.
+namespace c10::cuda::CUDACachingAllocator {
+WHEELKILN_PRIVATE {
+
+void* raw_alloc(std::size_t bytes);
+void raw_delete(void* memory);
+
+struct CUDAAllocator {
+  DataPtr allocate(std::size_t bytes) const { return {raw_alloc(bytes), raw_delete}; }
+  void* raw_allocate(std::size_t bytes) const { return raw_alloc(bytes); }
+  void raw_deallocate(void* memory) const { raw_delete(memory); }
+};
+
+CUDAAllocator* get();
+
+}  // WHEELKILN_PRIVATE
+}  // namespace c10::cuda::CUDACachingAllocator
 
 namespace at::cuda {
 using namespace c10::cuda;
@@ -69,6 +108,7 @@ WHEELKILN_PRIVATE {
 
 cudaDeviceProp* getDeviceProperties(DeviceIndex device);
 inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties(current_device()); }
+inline auto* getCUDADeviceAllocator() { return CUDACachingAllocator::get(); }
 inline int warp_size() { return getCurrentDeviceProperties()->warpSize; }
 
 template <class... None>

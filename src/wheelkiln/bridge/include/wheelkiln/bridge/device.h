@@ -6,8 +6,8 @@
 namespace c10 {
 WHEELKILN_PRIVATE {
 
-enum class DeviceType : std::int8_t { CPU = 0, CUDA = 1 };
-constexpr DeviceType kCPU = DeviceType::CPU, kCUDA = DeviceType::CUDA;
+enum class DeviceType : std::int8_t { CPU = 0, CUDA = 1, Meta = 9 };
+constexpr DeviceType kCPU = DeviceType::CPU, kCUDA = DeviceType::CUDA, kMeta = DeviceType::Meta;
 using DeviceIndex = std::int8_t;
 
 enum class Layout : std::int8_t { Strided };
@@ -18,13 +18,14 @@ enum class MemoryFormat : std::int8_t { Contiguous, Preserve, ChannelsLast, Chan
 class Device {
  public:
   Device(DeviceType type, DeviceIndex index = -1) : type_(type), index_(index) {}
-  Device(const std::string& name);  // "cpu", "cuda" or "cuda:1"
+  Device(const std::string& name);  // "cpu", "meta", "cuda" or "cuda:1"
 
   DeviceType type() const { return type_; }
   DeviceIndex index() const { return index_; }
   bool has_index() const { return index_ >= 0; }
   bool is_cuda() const { return type_ == kCUDA; }
   bool is_cpu() const { return type_ == kCPU; }
+  bool is_meta() const { return type_ == kMeta; }
   std::string str() const;
   bool operator==(const Device& other) const { return type_ == other.type_ && index_ == other.index_; }
   bool operator!=(const Device& other) const { return !(*this == other); }
@@ -70,6 +71,10 @@ class TensorOptions {
   TensorOptions(Layout) {}
 
   [[nodiscard]] TensorOptions dtype(ScalarType value) const { return with(&TensorOptions::dtype_, value); }
+  template <class T>
+  [[nodiscard]] TensorOptions dtype() const {
+    return dtype(CppTypeToScalarType<T>::value);
+  }
   [[nodiscard]] TensorOptions dtype(TypeMeta value) const { return dtype(value.toScalarType()); }
   [[nodiscard]] TensorOptions device(Device value) const { return with(&TensorOptions::device_, value); }
   [[nodiscard]] TensorOptions device(const char* name) const { return device(Device(name)); }
@@ -107,6 +112,11 @@ class TensorOptions {
 inline TensorOptions dtype(ScalarType value) { return value; }
 inline TensorOptions dtype(TypeMeta value) { return value; }
 inline TensorOptions device(Device value) { return value; }
+inline TensorOptions requires_grad(bool value = true) { return TensorOptions().requires_grad(value); }
+template <class T>
+TensorOptions dtype() {
+  return CppTypeToScalarType<T>::value;
+}
 
 }  // WHEELKILN_PRIVATE
 }  // namespace c10

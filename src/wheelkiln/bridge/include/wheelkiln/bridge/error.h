@@ -74,6 +74,7 @@ void warn(const std::string& message);
 #define TORCH_INTERNAL_ASSERT(condition, ...) WHEELKILN_CHECK(Runtime, (condition), #condition, ::c10::str(__VA_ARGS__))
 #define AT_ASSERT(condition, ...) WHEELKILN_CHECK(Runtime, (condition), #condition, ::c10::str(__VA_ARGS__))
 #define AT_ASSERTM(condition, ...) WHEELKILN_CHECK(Runtime, (condition), #condition, ::c10::str(__VA_ARGS__))
+#define TORCH_INTERNAL_ASSERT_DEBUG_ONLY(...) TORCH_INTERNAL_ASSERT(__VA_ARGS__)
 #define AT_ERROR(...) throw ::c10::Error(::c10::str(__VA_ARGS__))
 
 #define WHEELKILN_COMPARE(left, op, right) \

@@ -98,6 +98,11 @@ WHEELKILN_ARITHMETIC(BFloat16)
 #undef WHEELKILN_OPERATOR
 #undef WHEELKILN_BINARY
 
+#ifdef __CUDACC__
+__device__ inline Half __ldg(const Half* from) { return ::__ldg(reinterpret_cast<const __half*>(from)); }
+__device__ inline BFloat16 __ldg(const BFloat16* from) { return {::__ldg(&from->x), BFloat16::from_bits()}; }
+#endif
+
 // No conversions: kernels cast pointers to CUDA's own FP8 types, whose overflow rules differ from torch's.
 struct Float8_e4m3fn {
   std::uint8_t x;

@@ -1,6 +1,8 @@
 // Element types, under each of the names that torch gives them.
 #pragma once
 
+#include <wheelkiln/bridge/complex.h>
+#include <wheelkiln/bridge/error.h>
 #include <wheelkiln/bridge/floats.h>
 
 // The name in C++, libtorch's number for it, the name in Python, and the bytes of one element.
@@ -42,6 +44,10 @@ WHEELKILN_SCALAR_TYPES(WHEELKILN_CONSTANT)
 const char* toString(ScalarType type);
 std::size_t elementSize(ScalarType type);
 bool isFloatingType(ScalarType type);
+constexpr bool isComplexType(ScalarType type) { return kComplexHalf <= type && type <= kComplexDouble; }
+inline bool isIntegralType(ScalarType type, bool with_bool) {
+  return type == kBool ? with_bool : !isFloatingType(type) && !isComplexType(type);
+}
 std::ostream& operator<<(std::ostream& out, ScalarType type);
 
 // Integers go by size and sign, because `long` is 32 bits on Windows and 64 on Linux.
@@ -59,6 +65,8 @@ struct CppTypeToScalarType {
       return sizeof(T) == 4 ? kFloat : kDouble;
     } else if constexpr (std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>) {
       return std::is_same_v<T, Half> ? kHalf : kBFloat16;
+    } else if constexpr (is_complex<T>::value) {
+      return sizeof(T) == 8 ? kComplexFloat : kComplexDouble;
     } else {
       static_assert(std::is_same_v<T, Float8_e4m3fn> || std::is_same_v<T, Float8_e5m2>,
                     WHEELKILN_MISSING("This element type"));
@@ -76,6 +84,10 @@ class TypeMeta {
   explicit constexpr TypeMeta(ScalarType type) : type_(type) {}
   constexpr ScalarType toScalarType() const { return type_; }
   std::size_t itemsize() const { return elementSize(type_); }
+  template <class T>
+  static constexpr TypeMeta Make() {
+    return TypeMeta(CppTypeToScalarType<T>::value);
+  }
 
   friend bool operator==(TypeMeta left, TypeMeta right) { return left.type_ == right.type_; }
   friend bool operator!=(TypeMeta left, TypeMeta right) { return left.type_ != right.type_; }
@@ -92,29 +104,75 @@ class TypeMeta {
 inline ScalarType typeMetaToScalarType(TypeMeta meta) { return meta.toScalarType(); }
 inline TypeMeta scalarTypeToTypeMeta(ScalarType type) { return TypeMeta(type); }
 
-// A number on its way to an operator. Integers stay integers.
+// A number on its way to or from an operator. It keeps its kind, which can decide a result's dtype.
 class Scalar {
  public:
-  template <class T, std::enable_if_t<std::is_integral_v<T>, int> = 0>
-  Scalar(T value) : integral_(true), integer_(static_cast<std::int64_t>(value)) {}
-  Scalar(double value) : real_(value) {}
+  Scalar() = default;
+  template <class T, std::enable_if_t<std::is_integral_v<T> || std::is_enum_v<T>, int> = 0,
+            class = decltype(+std::declval<T>())>
+  Scalar(T value) : type_(std::is_same_v<T, bool> ? kBool : kLong), integer_(static_cast<std::int64_t>(value)) {
+    if constexpr (std::is_unsigned_v<T>) type_ = integer_ < 0 ? kUInt64 : type_;
+  }
+  Scalar(double value) : type_(kDouble), number_(value) {}
+  Scalar(Half value) : Scalar(static_cast<double>(value)) {}
+  Scalar(BFloat16 value) : Scalar(static_cast<double>(value)) {}
+  template <class T>
+  Scalar(complex<T> value) : type_(kComplexDouble), number_(value) {}
 
-  bool isFloatingPoint() const { return !integral_; }
+  ScalarType type() const { return type_; }
+  bool isFloatingPoint() const { return type_ == kDouble; }
+  bool isComplex() const { return type_ == kComplexDouble; }
+  bool isBoolean() const { return type_ == kBool; }
+  bool isIntegral(bool with_bool) const { return isIntegralType(type_, with_bool); }
+
+  // As in torch, a value that T cannot hold is an error.
   template <class T>
   T to() const {
-    return integral_ ? static_cast<T>(integer_) : static_cast<T>(real_);
+    if constexpr (is_complex<T>::value) {
+      return isComplex() ? static_cast<T>(number_) : T(to<typename T::value_type>());
+    } else if constexpr (std::is_same_v<T, bool>) {
+      return integer_ != 0 || static_cast<bool>(number_);
+    } else {
+      using Limits = std::numeric_limits<T>;
+      using Exact = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+      TORCH_CHECK(fits(static_cast<double>(Limits::lowest()), static_cast<double>((Limits::max)()), Limits::is_integer),
+                  "value cannot be converted to type ", CppTypeToScalarType<T>::value, " without overflow");
+      if (type_ == kUInt64) return static_cast<Exact>(static_cast<std::uint64_t>(integer_));
+      return isIntegral(true) ? static_cast<Exact>(integer_) : static_cast<Exact>(number_.real_);
+    }
   }
+  bool toBool() const { return to<bool>(); }
+  int toInt() const { return to<int>(); }
   std::int64_t toLong() const { return to<std::int64_t>(); }
+  float toFloat() const { return to<float>(); }
   double toDouble() const { return to<double>(); }
 
  private:
-  bool integral_ = false;
+  bool fits(double lowest, double highest, bool as_integer) const;
+
+  ScalarType type_ = kLong;
   std::int64_t integer_ = 0;
-  double real_ = 0;
+  complex<double> number_;
 };
 
 }  // WHEELKILN_PRIVATE
 }  // namespace c10
+
+namespace at {
+WHEELKILN_PRIVATE {
+
+// The types in which torch's kernels compute with values of T, and add them up.
+template <class T>
+using opmath_type = std::conditional_t<std::is_class_v<T> && !is_complex<T>::value, float, T>;
+
+template <class T, bool is_cuda>
+using acc_type = std::conditional_t<
+    std::is_integral_v<T>, std::conditional_t<std::is_same_v<T, bool>, bool, std::int64_t>,
+    std::conditional_t<!is_cuda && std::is_same_v<T, float>, double,
+                       std::conditional_t<!is_cuda && std::is_same_v<T, complex<float>>, complex<double>, opmath_type<T>>>>;
+
+}  // WHEELKILN_PRIVATE
+}  // namespace at
 
 namespace caffe2 {
 using c10::TypeMeta;

@@ -1,3 +1,3 @@
 #pragma once
 #include <wheelkiln/bridge/aten.h>
-#include <wheelkiln/bridge/binding.h>
+#include <wheelkiln/bridge/classes.h>

@@ -1,0 +1,126 @@
+// Registered operators, and when their registration runs.
+#include <wheelkiln/bridge/library.h>
+
+#include "internal.h"
+
+namespace wheelkiln::bridge {
+namespace {
+
+Script libraries(R"python(
+import functools
+
+import torch
+
+# An operator lives as long as its library.
+library = functools.lru_cache(None)(lambda space: torch.library.Library(space, "FRAGMENT"))
+
+
+def define(space, schema, tags):
+    library(space).define(schema, tags=[getattr(torch.Tag, tag) for tag in tags])
+
+
+def infer(space, name, arguments, results, tags):
+    listed = ", ".join(f"{kind} _{place}" for place, kind in enumerate(arguments))
+    given = f"{results[0]} _0" if len(results) == 1 else ", ".join(results)
+    # Nothing is known of what such a kernel writes to, so TorchScript must assume the worst.
+    library(space).define(f"{name}({listed}) -> ({given})", "CONSERVATIVE", tags=[getattr(torch.Tag, tag) for tag in tags])
+
+
+def implement(space, name, key, kernel, arity):
+    def with_every_argument(*given, **keywords):  # torch leaves out those that have their default
+        if len(given) < arity:
+            packet, _, overload = name.rpartition("::")[2].partition(".")
+            schema = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")._schema
+            given += tuple(keywords.get(each.name, each.default_value) for each in schema.arguments[len(given) :])
+        return kernel(*given)
+
+    library(space).impl(name, with_every_argument, key)
+)python");
+
+std::vector<std::string> names_of(const std::vector<at::Tag>& tags) {
+  static constexpr const char* names[] = {"pt2_compliant_tag", "needs_fixed_stride_order", "nondeterministic_seeded"};
+  std::vector<std::string> found;
+  for (const at::Tag tag : tags) found.push_back(names[static_cast<int>(tag)]);
+  return found;
+}
+
+auto& waiting_steps() {
+  static auto* steps = new std::vector<std::function<void()>>;
+  return *steps;
+}
+
+// 0, or -1 with Python's error set.
+int run_waiting_steps(void*) {
+  try {
+    for (const auto& step : std::exchange(waiting_steps(), {})) step();
+    return 0;
+  } catch (...) {
+    raise_in_python();
+    return -1;
+  }
+}
+
+// Read from attributes alone, which runs no Python code.
+bool is_main_thread() {
+  PyObject* threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
+  const Ref main = threading ? optional_attribute(threading, "_main_thread") : Ref();
+  const Ref ident = main ? optional_attribute(main.get(), "_ident") : Ref();
+  return !ident || PyLong_AsUnsignedLong(ident.get()) == PyThread_get_thread_ident();
+}
+
+}  // namespace
+
+// The main thread runs a pending call as soon as the load returns, and raises its error. Others have no such hook.
+void when_loaded(std::function<void()> step) {
+  Gil gil;
+  waiting_steps().push_back(std::move(step));
+  if (is_main_thread() && (waiting_steps().size() > 1 || Py_AddPendingCall(run_waiting_steps, nullptr) == 0)) return;
+  if (run_waiting_steps(nullptr) != 0) PyErr_WriteUnraisable(nullptr);
+}
+
+}  // namespace wheelkiln::bridge
+
+using namespace wheelkiln::bridge;
+
+namespace torch {
+WHEELKILN_PRIVATE {
+
+Library& Library::def(const std::string& schema, const std::vector<Tag>& tags) {
+  libraries.call("define", space_, schema, names_of(tags));
+  return *this;
+}
+
+Library& Library::def(const std::string& name_or_schema, const Kernel& kernel, const std::vector<Tag>& tags) {
+  const std::string name = name_or_schema.substr(0, name_or_schema.find('('));
+  if (name != name_or_schema) return def(name_or_schema, tags).impl(name, kernel);
+  libraries.call("infer", space_, name, kernel.arguments, kernel.results, names_of(tags));
+  return impl(name, kernel);
+}
+
+Library& Library::impl(const std::string& name, const Kernel& kernel) {
+#define WHEELKILN_NAME(key) #key,
+  static constexpr const char* keys[] = {WHEELKILN_DISPATCH_KEYS(WHEELKILN_NAME)};
+#undef WHEELKILN_NAME
+  const char* key = keys[static_cast<int>(kernel.key.value_or(key_))];
+  libraries.call("implement", space_, name, key, kernel.make(), kernel.arguments.size());
+  return *this;
+}
+
+bool Library::declare(const char* space, DispatchKey key, void (*fill)(Library&)) {
+  when_loaded([=] {
+    Library library(space, key);
+    fill(library);
+  });
+  return true;
+}
+
+RegisterOperators RegisterOperators::op(const std::string& name_or_schema, const Kernel& kernel) {
+  when_loaded([=] {
+    const std::string space = name_or_schema.substr(0, name_or_schema.find("::"));
+    Library(space, DispatchKey::CompositeImplicitAutograd).def(name_or_schema, kernel);
+  });
+  return {};
+}
+
+}  // WHEELKILN_PRIVATE
+}  // namespace torch

@@ -1,0 +1,167 @@
+// Operators, classes, registration and autograd. This file also compiles against torch's own headers.
+namespace at {
+class Tensor;
+}
+
+#include <torch/extension.h>
+
+namespace {
+
+using torch::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using namespace torch::indexing;
+
+// For x of shape (2, 3), in the order of the test's list.
+std::vector<Tensor> operators(const Tensor& x) {
+  const Tensor whole = x.to(torch::kLong) + 1;
+  Tensor written = x.clone(), grown = torch::empty({0});
+  written[0] = 7;
+  written[1] = x[0];
+  written.index_put_({Slice(), 0}, -1);
+  at::matmul_out(grown, x, x.t());
+  at::DimVector shape(x.sizes().slice(1));
+  shape.append({1, 2});
+  return {at::cumsum(x, 1, torch::kDouble),
+          std::get<1>(x.max(1, true)),
+          torch::cat(x.unbind(0)),
+          torch::div(whole, 2, "floor"),
+          1 - x * 2 + x / 4,
+          2.5 - whole,
+          (x > 1) & ~(4 <= x),
+          x.masked_fill(x == at::Half(2), true),
+          x.index({x > 2}),
+          torch::arange(1, 7, 2),
+          torch::full({2}, true),
+          torch::zeros(shape, x.options().dtype<int>()),
+          torch::empty({1, 2, 2, 2}, x.options().memory_format(at::MemoryFormat::ChannelsLast)).zero_(),
+          torch::tensor({1, 2}),
+          torch::tensor(0.5),
+          at::tensor({1, 2}),
+          at::tensor({0}, x.options()),
+          written,
+          grown.view({grown.numel()})};
+}
+
+auto shapes_after_writes(Tensor x, const Tensor& same) {
+  const Tensor copy = x;
+  x.unsqueeze_(0).resize_({4, 1000});
+  return std::make_tuple(copy.sizes().vec(), same.sizes().vec(), reinterpret_cast<std::uintptr_t>(same.data_ptr()));
+}
+
+int blobs_freed = 0;
+
+Tensor blob() {
+  auto* values = new std::int32_t[6]{0, 1, 2, 3, 4, 5};
+  const auto release = [](void* memory) { delete[] static_cast<std::int32_t*>(memory), ++blobs_freed; };
+  return torch::from_blob(values, {3, 2}, {1, 3}, release, torch::kInt32);
+}
+
+Tensor complex_arithmetic(const Tensor& x, const Tensor& y) {
+  Tensor result = torch::empty({5, x.numel()}, x.options());
+  AT_DISPATCH_COMPLEX_TYPES(x.scalar_type(), "arithmetic", [&] {
+    auto rows = result.accessor<scalar_t, 2>();
+    for (const auto i : c10::irange(x.numel())) {
+      const scalar_t a = x.data_ptr<scalar_t>()[i], b = y.data_ptr<scalar_t>()[i];
+      rows[0][i] = a + b, rows[1][i] = 2 - a, rows[2][i] = std::conj(a) * b, rows[3][i] = a / b, rows[4][i] = std::abs(a);
+    }
+  });
+  return result;
+}
+
+enum class Mode { Fast, Exact = 5 };
+enum Plain { kFirst, kSecond };
+
+struct Limits {
+  int most = 3;
+};
+
+struct Counter {
+  explicit Counter(int start = 0) : count(start) { ++alive; }
+  Counter(const Counter& other) : count(other.count) { ++alive; }
+  ~Counter() { --alive; }
+  int add(int step) { return count += step; }
+  int add(const Tensor& steps) { return count += steps.sum().item<int>(); }
+  int doubled() const { return 2 * count; }
+
+  static inline int alive = 0;
+  int count;
+  Mode mode = Mode::Fast;
+  Limits limits;
+};
+
+class ScaledProduct : public torch::autograd::Function<ScaledProduct> {
+ public:
+  static variable_list forward(AutogradContext* context, Tensor x, double scale, std::optional<Tensor> y) {
+    context->save_for_backward({x, y.value_or(Tensor())});
+    context->saved_data["scale"] = scale;
+    context->saved_data["shape"] = x.sizes();
+    const Tensor signs = x.sign();
+    context->mark_non_differentiable({signs});
+    return {(y ? x * *y : x) * scale, signs};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const auto saved = context->get_saved_variables();
+    const Tensor scaled = (gradients[0] * context->saved_data["scale"].toDouble()).view(context->saved_data["shape"].toIntVector());
+    if (!saved[1].defined()) return {scaled, Tensor(), Tensor()};
+    return {scaled * saved[1], Tensor(), context->needs_input_grad(1) ? scaled * saved[0] : Tensor()};
+  }
+};
+
+std::tuple<Tensor, Tensor> scaled_product(Tensor x, double scale, std::optional<Tensor> y) {
+  const auto outputs = ScaledProduct::apply(x, scale, y);
+  return {outputs[0], outputs[1]};
+}
+
+void shift(Tensor x, std::int64_t by, const std::string& direction) { x += direction == "up" ? by : -by; }
+
+const auto registered = torch::RegisterOperators().op("framework::product", &scaled_product).op("framework::answer", [] {
+  return std::int64_t{42};
+});
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(framework, CPU, m) { m.impl("shift", TORCH_FN(shift)); }
+
+TORCH_LIBRARY_FRAGMENT(framework, m) {
+  m.def("shift(Tensor(a!) x, int by=1, *, str direction='up') -> ()", {at::Tag::pt2_compliant_tag});
+  m.def("total", [](std::vector<Tensor> parts, at::IntArrayRef dims) { return torch::stack(parts).sum(dims); });
+  m.def("only_on_gpus(Tensor x) -> Tensor");
+  m.impl("only_on_gpus", torch::kCUDA, [](Tensor x) { return x; });
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("operators", &operators).def("shapes_after_writes", &shapes_after_writes);
+  m.def("blob", &blob).def("blobs_freed", [] { return blobs_freed; }).def("complex_arithmetic", &complex_arithmetic);
+  m.def("as_int8", [](const Tensor& x) { return x.item<std::int8_t>(); });
+  m.def("without_gradient", [](const Tensor& x) {
+    const torch::NoGradGuard guard;
+    return x * 2;
+  });
+  m.def("noise", [](std::optional<at::Generator> generator) { return at::randn({3}, generator); });
+  m.def("same_type", [](const Tensor& a, const Tensor& b) { at::checkAllSameType("f", {{a, "a", 1}, {b, "b", 2}}); });
+  m.def("swapped", [](std::pair<int, std::string> pair) { return std::map<std::string, int>{{pair.second, pair.first}}; });
+  m.def("sum_of", [](std::map<int, std::array<int, 2>> table) { return table[1][0] + table[1][1]; });
+
+  m.def("other_mode", [](Mode mode) { return mode == Mode::Fast ? Mode::Exact : Mode::Fast; });
+  py::enum_<Mode>(m, "Mode").value("FAST", Mode::Fast).value("EXACT", Mode::Exact);
+  py::enum_<Plain>(m, "Plain").value("FIRST", kFirst).value("SECOND", kSecond).export_values();
+  py::class_<Limits>(m, "Limits").def_readwrite("most", &Limits::most);
+  py::class_<Counter, std::shared_ptr<Counter>>(m, "Counter")
+      .def(py::init<>())
+      .def(py::init<int>(), py::arg("start"))
+      .def(py::init([](const std::string& text) { return std::make_shared<Counter>(std::stoi(text)); }))
+      .def("add", py::overload_cast<int>(&Counter::add), py::arg("step") = 1)
+      .def("add", py::overload_cast<const Tensor&>(&Counter::add))
+      .def("__len__", [](const Counter& self) { return self.count; })
+      .def_static("alive", [] { return Counter::alive; })
+      .def_property_readonly("doubled", &Counter::doubled)
+      .def_readwrite("mode", &Counter::mode)
+      .def_readwrite("limits", &Counter::limits);
+  m.def("bump", [](Counter& by_reference, Counter by_value, Counter* by_pointer) {
+    by_reference.add(1), by_value.add(10);
+    if (by_pointer) by_pointer->add(100);
+    return by_value;
+  });
+}
