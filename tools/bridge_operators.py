@@ -32,7 +32,8 @@ def describe(entry):
     parts = [part for part in re.split(r", (?![^\[]*\])", listed) if part not in ("*", "")]
     return {
         "name": schema.name, "overload": schema.overload_name or "default", "returns": returns,
-        "variants": field("variants") or "function", "no_default": re.findall(r"\w+", field("cpp_no_default_args")),
+        "variants": field("variants") or "function",
+        "no_default": re.findall(r"\w+", field("cpp_no_default_args")),
         "is_manual": bool(field("manual_cpp_binding")),
         "arguments": [
             {"text": part, "name": each.name, "is_keyword": each.kwarg_only, "is_out": each.is_out}
@@ -119,7 +120,11 @@ def _with_options(arguments: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if "pin_memory" not in names or names[(first := names.index("pin_memory") - 3) : first + 4] != _OPTIONS:
         return arguments
     text = arguments[first]["text"].replace("dtype", "options")
-    return [*arguments[:first], {**arguments[first], "name": "options", "text": text}, *arguments[first + 4 :]]
+    return [
+        *arguments[:first],
+        {**arguments[first], "name": "options", "text": text},
+        *arguments[first + 4 :],
+    ]
 
 
 def line_for(operator: dict[str, Any], *, as_method: bool) -> str:
@@ -153,7 +158,9 @@ def lists(operators: list[dict[str, Any]]) -> dict[Path, str]:
     for variant in ("function", "method"):
         lines = []
         for operator in operators:
-            if variant in operator["variants"] and not (operator["is_manual"] or _LEFT_OUT.search(operator["name"])):
+            if variant in operator["variants"] and not (
+                operator["is_manual"] or _LEFT_OUT.search(operator["name"])
+            ):
                 try:
                     lines.append(line_for(operator, as_method=variant == "method"))
                 except KeyError:

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import wheelkiln
+from tools import bridge_operators
 from wheelkiln import toolchains
 from wheelkiln.binary.linking import read_binary
+from wheelkiln.builders.cmake.units import TEMPLATE
 from wheelkiln.model.axes import CudaVersion, PythonVersion, TorchVersion
 from wheelkiln.system.children import child_env, run
 from wheelkiln.toolchains.environments import install_into, torch_environment
@@ -49,10 +51,14 @@ def workshop(tmp_path_factory, shared_host):
 
 @pytest.fixture(scope="module")
 def probe(workshop):
-    """With no hidden visibility and no version script, so that a clash with libtorch's names would show."""
-    sources = [HERE / "extension" / name for name in ("probe.cpp", "two_gpus.cpp")]
-    link = ["-shared", "-pthread", *workshop.tools.link_flags, "-o", "probe.abi3.so"]
-    workshop.cxx("-DTORCH_EXTENSION_NAME=probe", *workshop.cuda_headers, *sources, "bridge.o", *link)
+    """framework.abi3.so lies beside it."""
+    exports = f"-Wl,--version-script={TEMPLATE / 'exports.map'}"
+    link = ["bridge.o", "-shared", "-pthread", exports, *workshop.tools.link_flags]
+    for name, *more in (("probe", "two_gpus"), ("framework",)):
+        sources = [HERE / "extension" / f"{each}.cpp" for each in (name, *more)]
+        workshop.cxx(
+            f"-DTORCH_EXTENSION_NAME={name}", *workshop.cuda_headers, *sources, *link, f"-o{name}.abi3.so"
+        )
     return workshop.folder / "probe.abi3.so"
 
 
@@ -79,11 +85,9 @@ def test_it_needs_only_python_3_9_s_stable_abi(probe):
 
 
 def test_no_name_is_shared_with_libtorch_or_pybind11(probe):
-    binary = read_binary(probe)
+    binary = read_binary(probe.with_name("framework.abi3.so"))
     spaces = ("_ZN2at", "_ZNK2at", "_ZN3c10", "_ZNK3c10", "_ZN5torch", "_ZNK5torch", "_ZN8pybind11")
-    stand_ins = [name for name in binary.exports if name.startswith(spaces)]
-    assert stand_ins
-    assert [name for name in stand_ins if "wheelkiln_subset" not in name] == []
+    assert set(binary.exports) == {"PyInit_framework"}
     assert [symbol for symbol in binary.imports if symbol.name.startswith(spaces)] == []
 
 
@@ -110,35 +114,27 @@ def test_device_code_compiles_and_imports_without_libcuda_or_torch(workshop):
 
 MISSING = """
 #include <torch/extension.h>
-struct Thing {};
-void use(torch::Tensor x) {
-  torch::matmul(x, x);
-  x.resize_(0);
-  x.softmax(0);
-  x[0] = x;
-  c10::complex<float> z;
-}
-TORCH_LIBRARY(things, m) { m.def("f"); }
+struct Base {};
+struct Thing : Base {};
+c10::complex<at::Half> z;
 PYBIND11_MODULE(things, m) {
-  py::class_<Thing> thing;
-  m.def("f", [](Thing) {});
+  py::class_<Thing, Base>(m, "Thing");
+  m.def("f", [](std::function<void()>) {});
+  m.def("g", [](Thing& thing) -> Thing& { return thing; });
+  m.def("h", [](Thing* thing) { return thing; });
 }
 """
 
 
-def test_a_missing_api_is_a_compile_error_that_points_to_exact(workshop):
+def test_what_would_differ_from_torch_is_a_compile_error_that_points_to_exact(workshop):
     (workshop.folder / "missing.cpp").write_text(MISSING, encoding="utf-8")
     output = workshop.attempt(workshop.tools.cxx, *FLAGS, "-fsyntax-only", "missing.cpp").output
     errors = [line for line in output.splitlines() if "error" in line]
-    names = [
-        "at::matmul",
-        "Tensor::resize_",
-        "softmax",
-        "c10::complex",
-        "TORCH_LIBRARY",
-        "py::class_",
-        "this type",
-    ]
-    for name in names:
+    for name in ("16-bit float", "base class", "this type", "by reference", "a pointer"):
         assert any(name in line and "exact" in line for line in errors), (name, errors)
-    assert any(line.startswith("missing.cpp:8:") for line in errors), "x[0] = x would silently do nothing"
+
+
+def test_the_lists_of_operators_are_those_that_the_tool_writes(shared_host):
+    oldest = torch_environment(*bridge_operators.OLDEST, shared_host.downloader).executable
+    for path, text in bridge_operators.lists(bridge_operators.operators_of(oldest)).items():
+        assert path.read_text("utf-8") == text

@@ -80,7 +80,10 @@ def test_the_json_joins_cells_to_builds(wheelkiln):
         ({"settings": 'abi = "exact"', "cuda": "12.6"}, "2.1.1"),
         ({"settings": 'sources = "windows-fork"', "torch": "2.9"}, "needs torch 2.10.0 or newer"),
         ({"package": "canary", "settings": 'sources = "libtorch"\nabi = "exact"'}, 'use abi = "stable"'),
-        ({"package": "causal-conv1d", "settings": 'sources = "setuptools"\nabi = "stable"'}, 'use abi = "exact"'),
+        (
+            {"package": "causal-conv1d", "settings": 'sources = "setuptools"\nabi = "stable"'},
+            'use abi = "exact"',
+        ),
         ({"package": "triton", "torch": "2.15", "cuda": "13.2", "os": "windows"}, "no release of Triton 3.9"),
     ],
 )

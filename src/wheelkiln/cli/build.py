@@ -37,6 +37,18 @@ Commands = dict[Platform, dict[str, str]]
 """Platform -> channel -> the pip command for what this run put there."""
 
 
+def add_compilers(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--jobs",
+        type=_positive,
+        metavar="N",
+        help="how many compilers run at once; default: as cores and free memory allow",
+    )
+    add("--nvcc", type=Path, metavar="PATH", help="use this nvcc in place of the pinned one")
+    add("--cxx", type=Path, metavar="PATH", help="use this host compiler in place of the pinned one")
+
+
 def build_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     add_index(parser)
@@ -48,14 +60,7 @@ def build_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the compiler commands, for any OS, and run nothing")
     add("--out", type=Path, metavar="DIR", help="only build, into DIR: no revision, checks or index")
     add("--report", type=Path, metavar="FILE", help="write what --json prints to FILE too")
-    add(
-        "--jobs",
-        type=_positive,
-        metavar="N",
-        help="how many compilers run at once; default: as cores and free memory allow",
-    )
-    add("--nvcc", type=Path, metavar="PATH", help="use this nvcc in place of the pinned one")
-    add("--cxx", type=Path, metavar="PATH", help="use this host compiler in place of the pinned one")
+    add_compilers(parser)
     add(
         "--driver",
         choices=("native", "cibuildwheel"),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import probe
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 CPU = torch.ones(2)
 
@@ -62,11 +63,17 @@ def test_a_new_thread_is_given_a_context_once():
     assert probe.devices_set() == before + 1
 
 
-def test_allocation_names_the_tensor_s_device_and_a_dtype(monkeypatch):
-    asked = {}
-    monkeypatch.setattr(torch, "empty", lambda shape, **options: asked.update(options) or CPU)
-    probe.empty_beside(on_gpu(1))
-    assert asked == {"device": torch.device("cuda:1"), "dtype": torch.float32}
+def test_allocation_names_the_tensor_s_device_and_a_dtype():
+    asked, x = {}, on_gpu(1)
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            asked.update(options or {})
+            return CPU if function is torch.ops.aten.empty.memory_format else function(*arguments)
+
+    with Recorder():
+        probe.empty_beside(x)
+    assert asked == {"device": torch.device("cuda:1"), "dtype": torch.float32, "memory_format": None}
 
 
 def test_a_launch_that_failed_silently_raises():

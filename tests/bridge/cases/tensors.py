@@ -203,13 +203,19 @@ def test_tensors_work_on_other_threads_with_the_gil_released():
 
 def test_this_torch_has_every_operator_with_the_arguments_that_the_bridge_gives_it():
     lists = (Path(__file__).parents[3] / "src/wheelkiln/bridge/include/wheelkiln/bridge").glob("*.inc")
-    calls = [found for path in lists for found in re.findall(r', "~?(\w+)\.([\w ]+)"(.*)\)', path.read_text())]
+    calls = [
+        found for path in lists for found in re.findall(r', "~?(\w+)\.([\w ]+)"(.*)\)', path.read_text())
+    ]
     assert len(calls) > 1500
     for name, words, values in calls:
         overload, *keywords = words.split()
         arguments = getattr(getattr(torch.ops.aten, name), overload)._schema.arguments
         positional = values.count(",") - len(keywords)
-        named = {*keywords, *(("dtype", "device", "pin_memory") if "options" in keywords else ())} - {"options"}
+        named = {*keywords, *(("dtype", "device", "pin_memory") if "options" in keywords else ())} - {
+            "options"
+        }
         assert not any(each.kwarg_only for each in arguments[:positional]), name
         assert named <= {each.name for each in arguments}, name
-        assert all(each.has_default_value() for each in arguments[positional:] if each.name not in named), name
+        assert all(each.has_default_value() for each in arguments[positional:] if each.name not in named), (
+            name
+        )

@@ -97,7 +97,12 @@ def test_enums():
 def test_a_class_has_constructors_methods_and_attributes():
     assert [len(each) for each in (Counter(), Counter(start=2), Counter("3"))] == [0, 2, 3]
     counter = Counter(1)
-    assert (counter.add(), counter.add(step=2), counter.add(torch.tensor([3, 4])), counter.doubled) == (2, 4, 11, 22)
+    assert (counter.add(), counter.add(step=2), counter.add(torch.tensor([3, 4])), counter.doubled) == (
+        2,
+        4,
+        11,
+        22,
+    )
     counter.mode, counter.limits.most = Mode.EXACT, 9
     assert (counter.mode, counter.limits.most) == (Mode.EXACT, 9)
     for name in ("doubled", "misspelt"):
@@ -133,7 +138,9 @@ def test_registered_operators():
     operators.shift(x, direction="down")
     assert (x.tolist(), operators.answer(), operators.total([x, x], [0, 1]).item()) == ([-5, -5], 42, -20)
     assert torch.Tag.pt2_compliant_tag in operators.shift.default.tags
-    assert str(operators.product.default._schema).startswith("framework::product(Tensor _0, float _1, Tensor? _2) -> (Tensor")
+    assert str(operators.product.default._schema).startswith(
+        "framework::product(Tensor _0, float _1, Tensor? _2) -> (Tensor"
+    )
     with pytest.raises(NotImplementedError, match="'CPU' backend"):
         operators.only_on_gpus(x)
 

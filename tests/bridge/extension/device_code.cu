@@ -1,9 +1,13 @@
-// What must compile under nvcc: the 16-bit floats, limits and accessors in a kernel, and bindings in a .cu file.
+// What must compile under nvcc: ATen's types and helpers in a kernel, and bindings in a .cu file.
 #include <ATen/cuda/CUDAContext.h>
+#include <ATen/cuda/detail/KernelUtils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/extension.h>
 #include <wheelkiln/driver.h>
 #include <wheelkiln/launch.h>
+
+#include <ATen/cuda/Atomic.cuh>
+#include <ATen/cuda/detail/TensorInfo.cuh>
 
 template <class T>
 __global__ void mix(torch::PackedTensorAccessor32<T, 2, torch::RestrictPtrTraits> x) {
@@ -23,7 +27,29 @@ void launch(torch::Tensor x) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
+template <class T>
+__global__ void fold(at::cuda::detail::TensorInfo<T, int> values, T* sums, T* highest, T* lowest, T* products,
+                     int count) {
+  CUDA_KERNEL_LOOP(i, count) {
+    const T value = values.data[at::cuda::detail::IndexToOffset<T, int, -1>::get(i, values)];
+    gpuAtomicAdd(sums + i % 5, value);
+    if constexpr (!c10::is_complex<T>::value) {
+      gpuAtomicMax(highest + i % 5, value), gpuAtomicMin(lowest + i % 5, value), gpuAtomicMul(products + i % 5, value);
+    }
+  }
+}
+
+// Folds every fifth value into each of the four rows of `into`.
+void fold_atomically(torch::Tensor x, torch::Tensor into) {
+  AT_DISPATCH_ALL_TYPES_AND_COMPLEX_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "fold", [&] {
+    scalar_t* rows = into.data_ptr<scalar_t>();
+    fold<<<at::cuda::detail::GET_BLOCKS(x.numel()), 1024, 0, at::cuda::getCurrentCUDAStream()>>>(
+        at::cuda::detail::getTensorInfo<scalar_t, int>(x), rows, rows + 5, rows + 10, rows + 15, x.numel());
+  });
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("fold_atomically", &fold_atomically);
   m.def("launch", &launch, py::arg("x"));
   m.def("driver_version", [] {
     int version = 0;

@@ -63,7 +63,8 @@ Tensor complex_arithmetic(const Tensor& x, const Tensor& y) {
     auto rows = result.accessor<scalar_t, 2>();
     for (const auto i : c10::irange(x.numel())) {
       const scalar_t a = x.data_ptr<scalar_t>()[i], b = y.data_ptr<scalar_t>()[i];
-      rows[0][i] = a + b, rows[1][i] = 2 - a, rows[2][i] = std::conj(a) * b, rows[3][i] = a / b, rows[4][i] = std::abs(a);
+      rows[0][i] = a + b, rows[1][i] = 2 - a, rows[2][i] = std::conj(a) * b, rows[3][i] = a / b,
+      rows[4][i] = std::abs(a);
     }
   });
   return result;
@@ -103,7 +104,8 @@ class ScaledProduct : public torch::autograd::Function<ScaledProduct> {
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const auto saved = context->get_saved_variables();
-    const Tensor scaled = (gradients[0] * context->saved_data["scale"].toDouble()).view(context->saved_data["shape"].toIntVector());
+    const Tensor scaled =
+        (gradients[0] * context->saved_data["scale"].toDouble()).view(context->saved_data["shape"].toIntVector());
     if (!saved[1].defined()) return {scaled, Tensor(), Tensor()};
     return {scaled * saved[1], Tensor(), context->needs_input_grad(1) ? scaled * saved[0] : Tensor()};
   }
@@ -116,9 +118,10 @@ std::tuple<Tensor, Tensor> scaled_product(Tensor x, double scale, std::optional<
 
 void shift(Tensor x, std::int64_t by, const std::string& direction) { x += direction == "up" ? by : -by; }
 
-const auto registered = torch::RegisterOperators().op("framework::product", &scaled_product).op("framework::answer", [] {
-  return std::int64_t{42};
-});
+const auto registered =
+    torch::RegisterOperators().op("framework::product", &scaled_product).op("framework::answer", [] {
+      return std::int64_t{42};
+    });
 
 }  // namespace
 
@@ -141,7 +144,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   });
   m.def("noise", [](std::optional<at::Generator> generator) { return at::randn({3}, generator); });
   m.def("same_type", [](const Tensor& a, const Tensor& b) { at::checkAllSameType("f", {{a, "a", 1}, {b, "b", 2}}); });
-  m.def("swapped", [](std::pair<int, std::string> pair) { return std::map<std::string, int>{{pair.second, pair.first}}; });
+  m.def("swapped",
+        [](std::pair<int, std::string> pair) { return std::map<std::string, int>{{pair.second, pair.first}}; });
   m.def("sum_of", [](std::map<int, std::array<int, 2>> table) { return table[1][0] + table[1][1]; });
 
   m.def("other_mode", [](Mode mode) { return mode == Mode::Fast ? Mode::Exact : Mode::Fast; });

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -73,7 +74,10 @@ class Tensor:
         kept = [size for dim, size in enumerate(self.shape) if dim not in gone]
         return empty(kept, dtype=self.dtype, device=self.device)
 
-    def _in_place(self, *_: object) -> Tensor:
+    def _is_view(self) -> bool:
+        return False
+
+    def _in_place(self, *_: object, **__: object) -> Tensor:
         return self
 
     view = reshape
@@ -113,5 +117,35 @@ def empty_like(like: Tensor, *_: object, **options: Any) -> Tensor:
 
 zeros = ones = full = empty
 zeros_like = ones_like = full_like = empty_like
+
+
+def new_empty(like: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+    return empty(shape, **{"dtype": like.dtype, "device": like.device, **options})
+
+
+new_zeros = new_ones = new_empty
+
+
+def sum_out(*_: object, out: Tensor, **__: object) -> Tensor:
+    return out
+
+
+class _Operator:
+    """`torch.ops.aten.NAME.OVERLOAD` is the method or the function of that name."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, overload: str) -> Any:
+        name = f"{self._name}_out" if overload.endswith("out") else self._name
+        return vars(Tensor).get(name) or getattr(sys.modules[__name__], name)
+
+
+class _Operators:
+    def __getattr__(self, name: str) -> _Operator:
+        return _Operator(name)
+
+
+ops = types.SimpleNamespace(aten=_Operators())
 cuda = types.SimpleNamespace(current_device=lambda: 0, set_device=lambda index: None, device_count=lambda: 1)
 _C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda index: _STREAM)

@@ -108,7 +108,8 @@ void define_method(Object* type, const char* name, std::unique_ptr<Overload> ove
   types.call("show_method", Ref::borrow(type), name, is_static);
 }
 
-void define_property(Object* type, const char* name, std::unique_ptr<Overload> getter, std::unique_ptr<Overload> setter) {
+void define_property(Object* type, const char* name, std::unique_ptr<Overload> getter,
+                     std::unique_ptr<Overload> setter) {
   types.call("define_property", Ref::borrow(type), name, make_function(name, std::move(getter)),
              setter ? make_function(name, std::move(setter)) : none());
 }

@@ -49,7 +49,8 @@ at::Tensor wheelkiln::bridge::tensor_of(const std::vector<at::Scalar>& values, a
   Gil gil;
   Keywords keywords;
   keywords.set(NAME("dtype"), make(options.dtype().toScalarType())).set(NAME("device"), make(options.device()));
-  keywords.set(NAME("requires_grad"), make(options.requires_grad())).set(NAME("pin_memory"), make(options.pinned_memory()));
+  keywords.set(NAME("requires_grad"), make(options.requires_grad()))
+      .set(NAME("pin_memory"), make(options.pinned_memory()));
   return read_tensor(keywords.call(in_torch("tensor").get(), {shape.empty() ? make(values.at(0)) : to_python(values)}));
 }
 
@@ -111,8 +112,9 @@ bool Context::deterministicAlgorithms() const {
 void Context::alertNotDeterministic(std::string_view caller) const {
   if (!deterministicAlgorithms()) return;
   Gil gil;
-  const std::string message = c10::str(caller, " does not have a deterministic implementation, but you set "
-                                               "'torch.use_deterministic_algorithms(True)'.");
+  const std::string message = c10::str(caller,
+                                       " does not have a deterministic implementation, but you set "
+                                       "'torch.use_deterministic_algorithms(True)'.");
   TORCH_CHECK(truth_of(call_function(in_torch("is_deterministic_algorithms_warn_only_enabled"))), message);
   warn(message);
 }

@@ -106,7 +106,8 @@ Ref make(at::ScalarType value) {
 
 Ref make(at::Device value) {
   Ref& device = running_torch().devices[value.is_cuda() ? 3 + value.index() : value.is_meta()];
-  if (!device) device = call_method(torch_module(), NAME("device"), make(value.is_cuda() ? value.str() : c10::str(value.type())));
+  if (!device)
+    device = call_method(torch_module(), NAME("device"), make(value.is_cuda() ? value.str() : c10::str(value.type())));
   return device;
 }
 

@@ -42,7 +42,8 @@ __device__ inline T gpuAtomicAdd(T* address, wheelkiln::bridge::Value<T> value) 
   } else if constexpr (std::is_same_v<T, at::Half>) {
     return atomicAdd(reinterpret_cast<__half*>(address), static_cast<__half>(value));
   } else if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
-    return static_cast<T>(atomicAdd(reinterpret_cast<unsigned long long*>(address), static_cast<unsigned long long>(value)));
+    return static_cast<T>(
+        atomicAdd(reinterpret_cast<unsigned long long*>(address), static_cast<unsigned long long>(value)));
   } else if constexpr (sizeof(T) >= 4) {
     return atomicAdd(address, value);
   } else {

@@ -62,6 +62,8 @@
 #define C10_UNLIKELY(condition) (static_cast<bool>(condition))
 #define C10_RESTRICT __restrict
 #define C10_WARP_SIZE 32
+#define C10_API
+#define TORCH_API
 #define C10_ALWAYS_INLINE inline
 #define C10_UNUSED [[maybe_unused]]
 #define C10_STRINGIZE_IMPL(text) #text

@@ -178,7 +178,9 @@ struct Caster<T, std::enable_if_t<std::is_enum_v<T>>> {
 // Arguments only: for a result, pybind11 would look for the Python object that holds it already.
 template <class T>
 struct Caster<std::shared_ptr<T>> : Caster<std::remove_const_t<T>> {
-  bool load(Call& call, Object* object) { return is_none(object) || Caster<std::remove_const_t<T>>::load(call, object); }
+  bool load(Call& call, Object* object) {
+    return is_none(object) || Caster<std::remove_const_t<T>>::load(call, object);
+  }
   std::shared_ptr<T>& get() { return pointer = this->value; }
   template <class Pointer>
   static Ref cast(const Pointer&) {
@@ -308,9 +310,13 @@ struct Caster<at::List<T>> : Caster<std::vector<T>> {
 
 template <class T, std::size_t N>
 struct Caster<std::array<T, N>> : Caster<std::vector<T>> {
-  bool load(Call& call, Object* object) { return Caster<std::vector<T>>::load(call, object) && this->value.size() == N; }
+  bool load(Call& call, Object* object) {
+    return Caster<std::vector<T>>::load(call, object) && this->value.size() == N;
+  }
   std::array<T, N>& get() { return std::copy_n(this->value.begin(), N, array.begin()), array; }
-  static Ref cast(const std::array<T, N>& result) { return Caster<std::vector<T>>::cast({result.begin(), result.end()}); }
+  static Ref cast(const std::array<T, N>& result) {
+    return Caster<std::vector<T>>::cast({result.begin(), result.end()});
+  }
   std::array<T, N> array{};
 };
 
@@ -323,7 +329,9 @@ struct TupleCaster {
     auto item = items.begin();
     return std::apply([&](auto&... each) { return (each.load(call, item++->get()) && ...); }, inner);
   }
-  Tuple& get() { return value.emplace(std::apply([](auto&... each) { return Tuple(each.get()...); }, inner)); }
+  Tuple& get() {
+    return value.emplace(std::apply([](auto&... each) { return Tuple(each.get()...); }, inner));
+  }
   static Ref cast(const Tuple& result) {
     return std::apply([](const auto&... items) { return bridge::make_tuple({to_python(items)...}); }, result);
   }

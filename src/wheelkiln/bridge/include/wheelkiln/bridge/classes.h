@@ -10,7 +10,8 @@ Ref define_class(Object* scope, const char* name, const char* doc, Object*& boun
 Ref define_enum(Object* scope, const char* name, const char* doc, bool equals_integers, Object*& bound);
 
 void define_method(Object* type, const char* name, std::unique_ptr<Overload> overload, bool is_static);
-void define_property(Object* type, const char* name, std::unique_ptr<Overload> getter, std::unique_ptr<Overload> setter);
+void define_property(Object* type, const char* name, std::unique_ptr<Overload> getter,
+                     std::unique_ptr<Overload> setter);
 void define_enumerator(Object* type, const char* name, long long value);
 void export_enumerators(Object* type, Object* scope);
 void construct(Object* instance, Object* type, std::shared_ptr<void> value);

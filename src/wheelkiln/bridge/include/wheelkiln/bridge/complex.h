@@ -59,17 +59,17 @@ struct alignas(2 * sizeof(T)) complex {
 // `Real` is a number that goes with complex<T>: T itself, or any integer.
 #define WHEELKILN_WITH_REAL \
   template <class T, class Real, std::enable_if_t<std::is_same_v<Real, T> || std::is_integral_v<Real>, int> = 0>
-#define WHEELKILN_COMPLEX_OPERATOR(op, assign, real_on_the_left)                                              \
-  template <class T>                                                                                          \
-  C10_HOST_DEVICE constexpr complex<T> operator op(complex<T> left, const complex<T>& right) {                \
-    return left assign right;                                                                                 \
-  }                                                                                                           \
-  WHEELKILN_WITH_REAL C10_HOST_DEVICE constexpr complex<T> operator op(complex<T> left, const Real& right) {  \
-    return left assign static_cast<T>(right);                                                                 \
-  }                                                                                                           \
-  WHEELKILN_WITH_REAL C10_HOST_DEVICE constexpr complex<T> operator op(const Real& number, complex<T> z) {    \
-    const T x = static_cast<T>(number);                                                                       \
-    return real_on_the_left;                                                                                  \
+#define WHEELKILN_COMPLEX_OPERATOR(op, assign, real_on_the_left)                                             \
+  template <class T>                                                                                         \
+  C10_HOST_DEVICE constexpr complex<T> operator op(complex<T> left, const complex<T>& right) {               \
+    return left assign right;                                                                                \
+  }                                                                                                          \
+  WHEELKILN_WITH_REAL C10_HOST_DEVICE constexpr complex<T> operator op(complex<T> left, const Real& right) { \
+    return left assign static_cast<T>(right);                                                                \
+  }                                                                                                          \
+  WHEELKILN_WITH_REAL C10_HOST_DEVICE constexpr complex<T> operator op(const Real& number, complex<T> z) {   \
+    const T x = static_cast<T>(number);                                                                      \
+    return real_on_the_left;                                                                                 \
   }
 WHEELKILN_COMPLEX_OPERATOR(+, +=, z += x)
 WHEELKILN_COMPLEX_OPERATOR(-, -=, complex<T>(x - z.real_, -z.imag_))

@@ -92,8 +92,8 @@ using ScalarTypeToCPPTypeT = typename ScalarTypeToCPPType<type>::type;
   AT_DISPATCH_SWITCH(TYPE, NAME, CASES(__VA_ARGS__) AT_DISPATCH_CASE(A, __VA_ARGS__))
 #define WHEELKILN_AND2(CASES, A, B, TYPE, NAME, ...) \
   AT_DISPATCH_SWITCH(TYPE, NAME, CASES(__VA_ARGS__) AT_DISPATCH_CASE(A, __VA_ARGS__) AT_DISPATCH_CASE(B, __VA_ARGS__))
-#define WHEELKILN_AND3(CASES, A, B, C, TYPE, NAME, ...)                                                    \
-  AT_DISPATCH_SWITCH(TYPE, NAME,                                                                           \
+#define WHEELKILN_AND3(CASES, A, B, C, TYPE, NAME, ...)                                                   \
+  AT_DISPATCH_SWITCH(TYPE, NAME,                                                                          \
                      CASES(__VA_ARGS__) AT_DISPATCH_CASE(A, __VA_ARGS__) AT_DISPATCH_CASE(B, __VA_ARGS__) \
                          AT_DISPATCH_CASE(C, __VA_ARGS__))
 
@@ -111,8 +111,7 @@ using ScalarTypeToCPPTypeT = typename ScalarTypeToCPPType<type>::type;
   WHEELKILN_AND0(AT_DISPATCH_CASE_INTEGRAL_TYPES, TYPE, NAME, __VA_ARGS__)
 #define AT_DISPATCH_INTEGRAL_TYPES_AND(A, TYPE, NAME, ...) \
   WHEELKILN_AND1(AT_DISPATCH_CASE_INTEGRAL_TYPES, A, TYPE, NAME, __VA_ARGS__)
-#define AT_DISPATCH_ALL_TYPES(TYPE, NAME, ...) \
-  WHEELKILN_AND0(AT_DISPATCH_CASE_ALL_TYPES, TYPE, NAME, __VA_ARGS__)
+#define AT_DISPATCH_ALL_TYPES(TYPE, NAME, ...) WHEELKILN_AND0(AT_DISPATCH_CASE_ALL_TYPES, TYPE, NAME, __VA_ARGS__)
 #define AT_DISPATCH_ALL_TYPES_AND(A, TYPE, NAME, ...) \
   WHEELKILN_AND1(AT_DISPATCH_CASE_ALL_TYPES, A, TYPE, NAME, __VA_ARGS__)
 #define AT_DISPATCH_ALL_TYPES_AND2(A, B, TYPE, NAME, ...) \

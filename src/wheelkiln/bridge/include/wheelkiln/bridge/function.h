@@ -19,7 +19,7 @@ class Overload {
   virtual Ref invoke(Call& call, Object* const* arguments) = 0;
 
   std::vector<std::string (*)()> types;  // asked for late, as a class may be bound after the function
-  std::vector<Parameter> parameters;  // empty, or one for each type
+  std::vector<Parameter> parameters;     // empty, or one for each type
   std::string (*result_type)() = nullptr;
   std::string doc;
   bool releases_gil = false;

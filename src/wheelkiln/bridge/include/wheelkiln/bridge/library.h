@@ -7,7 +7,8 @@ namespace c10 {
 WHEELKILN_PRIVATE {
 
 #define WHEELKILN_DISPATCH_KEYS(X) \
-  X(CPU) X(CUDA) X(Meta) X(Autograd) X(AutogradCPU) X(AutogradCUDA) X(CompositeImplicitAutograd) X(CompositeExplicitAutograd)
+  X(CPU)                           \
+  X(CUDA) X(Meta) X(Autograd) X(AutogradCPU) X(AutogradCUDA) X(CompositeImplicitAutograd) X(CompositeExplicitAutograd)
 
 #define WHEELKILN_ENUMERATOR(name) name,
 enum class DispatchKey { WHEELKILN_DISPATCH_KEYS(WHEELKILN_ENUMERATOR) };
@@ -48,7 +49,8 @@ std::string schema_type() {
     return std::is_same_v<T, at::Device> ? "Device" : "Generator";
   } else {
     static_assert(std::is_class_v<T>, "An operator takes int64_t and double, and no other numbers");
-    return schema_type<typename T::value_type>() + (is_optional<T> || std::is_same_v<T, at::OptionalIntArrayRef> ? "?" : "[]");
+    return schema_type<typename T::value_type>() +
+           (is_optional<T> || std::is_same_v<T, at::OptionalIntArrayRef> ? "?" : "[]");
   }
 }
 
@@ -93,7 +95,10 @@ wheelkiln::bridge::Kernel dispatch(DispatchKey key, Function function) {
 
 template <class Function>
 wheelkiln::bridge::Kernel dispatch(DeviceType device, Function function) {
-  return dispatch(device == kCUDA ? DispatchKey::CUDA : device == kCPU ? DispatchKey::CPU : DispatchKey::Meta, function);
+  return dispatch(device == kCUDA  ? DispatchKey::CUDA
+                  : device == kCPU ? DispatchKey::CPU
+                                   : DispatchKey::Meta,
+                  function);
 }
 
 class Library {
@@ -101,8 +106,11 @@ class Library {
   Library(std::string space, DispatchKey key) : space_(std::move(space)), key_(key) {}
 
   Library& def(const std::string& schema, const std::vector<Tag>& tags = {});
-  Library& def(const std::string& schema, std::initializer_list<Tag> tags) { return def(schema, std::vector<Tag>(tags)); }
-  Library& def(const std::string& name_or_schema, const wheelkiln::bridge::Kernel& kernel, const std::vector<Tag>& tags = {});
+  Library& def(const std::string& schema, std::initializer_list<Tag> tags) {
+    return def(schema, std::vector<Tag>(tags));
+  }
+  Library& def(const std::string& name_or_schema, const wheelkiln::bridge::Kernel& kernel,
+               const std::vector<Tag>& tags = {});
   Library& impl(const std::string& name, const wheelkiln::bridge::Kernel& kernel);
   template <class Key, class Function>
   Library& impl(const std::string& name, Key key, Function function) {
@@ -120,17 +128,19 @@ class Library {
 class RegisterOperators {
  public:
   RegisterOperators() = default;
-  RegisterOperators(const std::string& name_or_schema, const wheelkiln::bridge::Kernel& kernel) { op(name_or_schema, kernel); }
+  RegisterOperators(const std::string& name_or_schema, const wheelkiln::bridge::Kernel& kernel) {
+    op(name_or_schema, kernel);
+  }
   RegisterOperators op(const std::string& name_or_schema, const wheelkiln::bridge::Kernel& kernel);
 };
 
 }  // WHEELKILN_PRIVATE
 }  // namespace torch
 
-#define WHEELKILN_LIBRARY(space, key, library, fill)                                                                    \
-  static void fill(::torch::Library&);                                                                                  \
-  [[maybe_unused]] static const bool C10_CONCATENATE(fill, _declared) =                                                 \
-      ::torch::Library::declare(C10_STRINGIZE(space), ::c10::DispatchKey::key, fill);                                   \
+#define WHEELKILN_LIBRARY(space, key, library, fill)                                  \
+  static void fill(::torch::Library&);                                                \
+  [[maybe_unused]] static const bool C10_CONCATENATE(fill, _declared) =               \
+      ::torch::Library::declare(C10_STRINGIZE(space), ::c10::DispatchKey::key, fill); \
   static void fill([[maybe_unused]] ::torch::Library& library)
 
 #define TORCH_LIBRARY_IMPL(space, key, library) \

@@ -43,28 +43,28 @@ WHEELKILN_PRIVATE {
 #undef WHEELKILN_QUALIFIER
 
 // Templates for the same reason as those of the lists. `T` is always Tensor.
-#define WHEELKILN_SIGN(op, method, number_on_the_left)         \
-  template <class T = Tensor>                                  \
-  Tensor operator op(const Tensor& x, const Tensor& y) {       \
-    return static_cast<const T&>(x).method(y);                 \
-  }                                                            \
-  template <class T = Tensor>                                  \
-  Tensor operator op(const Tensor& x, const Scalar& y) {       \
-    return static_cast<const T&>(x).method(y);                 \
-  }                                                            \
-  template <class T = Tensor>                                  \
-  Tensor operator op(const Scalar& x, const Tensor& tensor) {  \
-    const T& y = tensor;                                       \
-    return number_on_the_left;                                 \
+#define WHEELKILN_SIGN(op, method, number_on_the_left)        \
+  template <class T = Tensor>                                 \
+  Tensor operator op(const Tensor& x, const Tensor& y) {      \
+    return static_cast<const T&>(x).method(y);                \
+  }                                                           \
+  template <class T = Tensor>                                 \
+  Tensor operator op(const Tensor& x, const Scalar& y) {      \
+    return static_cast<const T&>(x).method(y);                \
+  }                                                           \
+  template <class T = Tensor>                                 \
+  Tensor operator op(const Scalar& x, const Tensor& tensor) { \
+    const T& y = tensor;                                      \
+    return number_on_the_left;                                \
   }
-#define WHEELKILN_ASSIGNMENT(op, method)                   \
-  template <class T = Tensor>                              \
-  Tensor& operator op(const Tensor& x, const Tensor& y) {  \
-    return static_cast<const T&>(x).method(y);             \
-  }                                                        \
-  template <class T = Tensor>                              \
-  Tensor& operator op(const Tensor& x, const Scalar& y) {  \
-    return static_cast<const T&>(x).method(y);             \
+#define WHEELKILN_ASSIGNMENT(op, method)                  \
+  template <class T = Tensor>                             \
+  Tensor& operator op(const Tensor& x, const Tensor& y) { \
+    return static_cast<const T&>(x).method(y);            \
+  }                                                       \
+  template <class T = Tensor>                             \
+  Tensor& operator op(const Tensor& x, const Scalar& y) { \
+    return static_cast<const T&>(x).method(y);            \
   }
 
 // In C++, unlike Python, `1 - y` and `1 / y` keep y's dtype.

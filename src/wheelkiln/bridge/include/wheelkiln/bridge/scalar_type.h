@@ -166,10 +166,11 @@ template <class T>
 using opmath_type = std::conditional_t<std::is_class_v<T> && !is_complex<T>::value, float, T>;
 
 template <class T, bool is_cuda>
-using acc_type = std::conditional_t<
-    std::is_integral_v<T>, std::conditional_t<std::is_same_v<T, bool>, bool, std::int64_t>,
-    std::conditional_t<!is_cuda && std::is_same_v<T, float>, double,
-                       std::conditional_t<!is_cuda && std::is_same_v<T, complex<float>>, complex<double>, opmath_type<T>>>>;
+using acc_type =
+    std::conditional_t<std::is_integral_v<T>, std::conditional_t<std::is_same_v<T, bool>, bool, std::int64_t>,
+                       std::conditional_t<!is_cuda && std::is_same_v<T, float>, double,
+                                          std::conditional_t<!is_cuda && std::is_same_v<T, complex<float>>,
+                                                             complex<double>, opmath_type<T>>>>;
 
 }  // WHEELKILN_PRIVATE
 }  // namespace at

@@ -10,12 +10,12 @@ struct Operators;
 }  // namespace wheelkiln::bridge
 
 // The lines of the two lists of operators. Each becomes a template, whose body costs nothing until it is used.
-#define WHEELKILN_GIVES(Result, name, parameters, ...)    \
+#define WHEELKILN_GIVES(Result, name, parameters, ...)     \
   template <class Bridge = ::wheelkiln::bridge::Operators> \
-  Result name parameters WHEELKILN_QUALIFIER {            \
+  Result name parameters WHEELKILN_QUALIFIER {             \
     return Bridge::template run<Result>(__VA_ARGS__);      \
   }
-#define WHEELKILN_WRITES(target, name, parameters, ...)   \
+#define WHEELKILN_WRITES(target, name, parameters, ...)    \
   template <class Bridge = ::wheelkiln::bridge::Operators> \
   Tensor& name parameters WHEELKILN_QUALIFIER {            \
     Bridge::template run<Tensor>(__VA_ARGS__);             \
