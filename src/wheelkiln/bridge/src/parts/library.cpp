@@ -60,12 +60,15 @@ int run_waiting_steps(void*) {
   }
 }
 
-// Read from attributes alone, which runs no Python code.
+// From attributes and a built-in function alone, which run no Python code.
 bool is_main_thread() {
   PyObject* threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
   const Ref main = threading ? optional_attribute(threading, "_main_thread") : Ref();
   const Ref ident = main ? optional_attribute(main.get(), "_ident") : Ref();
-  return !ident || PyLong_AsUnsignedLong(ident.get()) == PyThread_get_thread_ident();
+  if (!ident) return true;
+  // Python 3.9's python3.dll lacks PyThread_get_thread_ident.
+  const Ref current = Ref::steal(PyObject_CallMethod(threading, "get_ident", nullptr));
+  return PyObject_RichCompareBool(ident.get(), current.get(), Py_EQ) == 1;
 }
 
 }  // namespace
