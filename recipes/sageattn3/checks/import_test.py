@@ -24,6 +24,8 @@ packed = (torch.ones(1, 2, 128, 32, dtype=torch.uint8),) * 2
 correction = torch.ones(1, 2, 1, 128)
 attend = api.blockscaled_fp4_attn
 refuses("must be on CUDA", attend, packed, packed, packed, correction, 100)
+if correction.flatten().tolist() != 2 * ([1] * 100 + [-torch.inf] * 28):
+    raise SystemExit("the padding of 100 keys was not masked")
 refuses("causal kernels", attend, packed, packed, packed, correction, 100, True)
 refuses("must be padded", attend, packed, packed, packed, correction, 129)
 refuses("delta_s must be", attend, packed, packed, packed, correction[:, :1], 100)

@@ -28,13 +28,13 @@ std::tuple<at::Tensor, std::optional<at::Tensor>> fwd(
               "delta_s must be what preprocess_qkv returns for the same per_block_mean");
   TORCH_CHECK(delta_s.numel() <= std::numeric_limits<int32_t>::max(),
               "delta_s has 2^31 elements or more, where the kernel's offsets wrap. Pass fewer heads at a time.");
-  TORCH_CHECK(q.is_cuda() && delta_s.is_cuda(), "q and delta_s must be on CUDA");
-  const at::cuda::CUDAGuard guard(q.device());
 
   // The kernel masks padding by a key's place among the permuted keys, which is the wrong place unless their
   // number is a multiple of 32. Every score starts from delta_s, which is in the true order, so that masks instead.
   if (keys < padded) delta_s.narrow(3, keys, padded - keys).fill_(-std::numeric_limits<double>::infinity());
 
+  TORCH_CHECK(q.is_cuda() && delta_s.is_cuda(), "q and delta_s must be on CUDA");
+  const at::cuda::CUDAGuard guard(q.device());
   at::Tensor out = given_out ? *given_out
                              : at::empty({batch, heads, queries, size}, q.options().dtype(is_bf16 ? at::kBFloat16 : at::kHalf));
   sageattn3_fp4_attn(q, k, v, q_scales, k_scales, v_scales, delta_s, padded, out, softmax_scale, false, per_block_mean,
