@@ -67,10 +67,11 @@ CUresult encode_tensor_map(void* map, int type, unsigned rank, void* address, co
 
 CUresult driver_version(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
 
-cudaError_t driver_function(const char* name, void** address) {
+cudaError_t driver_function(const char* name, void** address, int* status) {
   *address = !std::strcmp(name, "cuTensorMapEncodeTiled") ? reinterpret_cast<void*>(&encode_tensor_map)
              : !std::strcmp(name, "cuDriverGetVersion")   ? reinterpret_cast<void*>(&driver_version)
                                                           : nullptr;
+  if (status) *status = *address ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return tell("driver function", name, {});
 }
 
@@ -153,9 +154,11 @@ DEFINE(const char*, cudaGetErrorString, int) { return "the recording runtime lac
 DEFINE(int, cudaSetDevice, int) { return 0; }
 DEFINE(int, cudaGetDevice, int* device) { return *device = 0; }
 DEFINE(int, cudaGetDeviceCount, int* count) { return *count = 1, 0; }
-DEFINE(int, cudaGetDriverEntryPoint, const char* name, void** address) { return driver_function(name, address); }
-DEFINE(int, cudaGetDriverEntryPointByVersion, const char* name, void** address) {
-  return driver_function(name, address);
+DEFINE(int, cudaGetDriverEntryPoint, const char* name, void** address, Number, int* status) {
+  return driver_function(name, address, status);
+}
+DEFINE(int, cudaGetDriverEntryPointByVersion, const char* name, void** address, unsigned, Number, int* status) {
+  return driver_function(name, address, status);
 }
 DEFINE(int, cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int* blocks) { return *blocks = 2, 0; }
 DEFINE(int, cudaFuncGetAttributes, cudaFuncAttributes* found) {
