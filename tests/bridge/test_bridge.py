@@ -28,7 +28,7 @@ CUDA = CudaVersion.parse("12.8")
 class Workshop:
     def __init__(self, folder, host):
         self.folder = folder
-        self.tools = toolchains.provide(CUDA, host.compilers)
+        self.tools = toolchains.provide(CUDA, host.compilers, torch_headers=True)
         self.cuda_headers = [f"-isystem{path}" for path in self.tools.cuda_include_dirs]
         self.python_headers = (
             f"-isystem{provide_python(PythonVersion.parse('3.12'), host.downloader).include}"
@@ -51,14 +51,15 @@ def workshop(tmp_path_factory, shared_host):
 
 @pytest.fixture(scope="module")
 def probe(workshop):
-    """framework.abi3.so lies beside it."""
+    """The modules `framework` and `blas` lie beside it."""
     exports = f"-Wl,--version-script={TEMPLATE / 'exports.map'}"
-    link = ["bridge.o", "-shared", "-pthread", exports, *workshop.tools.link_flags]
-    for name, *more in (("probe", "two_gpus"), ("framework",)):
-        sources = [HERE / "extension" / f"{each}.cpp" for each in (name, *more)]
-        workshop.cxx(
-            f"-DTORCH_EXTENSION_NAME={name}", *workshop.cuda_headers, *sources, *link, f"-o{name}.abi3.so"
-        )
+    link = ["bridge.o", "two_gpus.o", "-shared", "-pthread", exports, *workshop.tools.link_flags]
+    two_gpus = HERE / "extension" / "two_gpus.cpp"
+    workshop.cxx(*workshop.cuda_headers, "-c", two_gpus)
+    blas = ["-DWHEELKILN_CUBLAS=", workshop.python_headers, BRIDGE / "src" / "blas.cpp"]
+    for name, more in {"probe": [], "framework": [], "blas": blas}.items():
+        source, output = HERE / "extension" / f"{name}.cpp", f"-o{name}.abi3.so"
+        workshop.cxx(f"-DTORCH_EXTENSION_NAME={name}", *workshop.cuda_headers, source, *more, *link, output)
     return workshop.folder / "probe.abi3.so"
 
 

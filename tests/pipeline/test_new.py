@@ -281,7 +281,7 @@ def test_modules_are_read_for_what_setup_py_does_not_say(tmp_path, write, copy, 
     files = {
         "c/a.cu": f"// PYBIND11_MODULE\nvoid f() {{ k<<<1, 1>>>(); {copy} }}",
         "c/b.cu": "PyMODINIT_FUNC PyInit_ops(void) { return NULL; }",
-        "c/c.cu": "void g() { cublasSgemm(h); }",
+        "c/c.cu": "void g() { cublasSgemm(h); cusparseSpMM(h); }",
     }
     result = write(project(tmp_path / "source", script, files))
     hopper, ops = result.data["modules"]
@@ -290,7 +290,7 @@ def test_modules_are_read_for_what_setup_py_does_not_say(tmp_path, write, copy, 
         "files": ["c/*.cu"],
         "library": True,
         "defines": ["ONE=1"],
-        "libraries": ["cublas"],
+        "libraries": ["cublas", "cusparse"],
     }
     assert (hopper["sms"], hopper["cubin"], "library" in hopper) == ([90], {"90": "90a"}, False)
     assert "libraries" not in hopper

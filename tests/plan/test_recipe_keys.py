@@ -91,11 +91,20 @@ def test_a_mistake_is_named_before_anything_is_fetched(project, mistake, words):
 
 
 def test_a_library_of_the_toolkit_needs_an_exact_wheel(project):
-    chosen = project('libraries = ["cublas"]', 'abi = ["stable", "exact"]')
+    chosen = project('libraries = ["cusparse"]', 'abi = ["stable", "exact"]')
     plan = make_plan(chosen)
-    assert "kit._b links cublas, which each CUDA has its own version of" in plan.excluded[0].reason
+    assert "kit._b links cusparse, which each CUDA has its own version of" in plan.excluded[0].reason
     (build,) = plan.builds
-    assert ["-lcublas" in line for line in commands_of(chosen, build)[-2:]] == [False, True]
+    assert ["-lcusparse" in line for line in commands_of(chosen, build)[-2:]] == [False, True]
+
+
+def test_a_stable_wheel_reaches_cublas_through_the_bridge(project):
+    chosen = project('libraries = ["cublas"]', 'abi = ["stable", "exact"]')
+    words = {build.abi: str(commands_of(chosen, build)) for build in make_plan(chosen).builds}
+    assert {abi: ("blas.cpp" in text, "-lcublas" in text) for abi, text in words.items()} == {
+        "stable": (True, False),
+        "exact": (False, True),
+    }
 
 
 def test_a_library_that_the_toolkit_lacks_stops_the_build_before_it_compiles(project, tmp_path):

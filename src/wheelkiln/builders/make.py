@@ -165,7 +165,8 @@ class Order:
             self.toolkit,
             self._compilers,
             target=build.os,
-            torch_headers=build.abi == "exact",
+            torch_headers=build.abi == "exact"
+            or any(libraries.FORWARDED in libraries.named_for(self._recipe, m) for m in self._recipe.modules),
             msvc=self._msvc,
         )
         return BuildJob(

@@ -7,6 +7,7 @@ from wheelkiln.config.recipe import Module, Recipe
 from wheelkiln.model.axes import Platform
 from wheelkiln.system.errors import InputError
 
+FORWARDED = "cublas"  # the bridge passes its calls to torch's copy, so a `stable` wheel does not link it
 _RUNTIME = ("cudart", "cudart_static")
 
 

@@ -103,7 +103,9 @@ def provide(
     if target != THIS_PLATFORM:
         from wheelkiln.toolchains import cross
 
-        return cross.provide(provide(cuda, compilers), target, compilers.downloader)
+        return cross.provide(
+            provide(cuda, compilers, torch_headers=torch_headers), target, compilers.downloader
+        )
     if THIS_PLATFORM == "windows":
         from wheelkiln.toolchains import windows
 

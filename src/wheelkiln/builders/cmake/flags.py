@@ -106,6 +106,10 @@ class Flags:
         own = [*(f"-Xcompiler={flag}" for flag in behind), *common.nvcc_flags, *module.nvcc_flags]
         return [flag for flag in own if flag not in _SHORTEN_THE_REPORT]
 
+    def forwards_cublas(self, module: Module) -> bool:
+        named = named_libraries.named_for(self.recipe, module)
+        return self.binding == "bridge" and named_libraries.FORWARDED in named
+
     def include_folders(self, uses_python: bool, module: Module | None = None) -> list[str]:
         """Inside the project, in the order that they are searched."""
         folders = [] if uses_python else [f"no-python/{'exact' if self.binding == 'exact' else 'stable'}"]
@@ -196,6 +200,8 @@ class Flags:
         always, for_cuda = _TORCH_LIBRARIES[self.binding]
         libraries = [*always, *(for_cuda if with_cuda else ())]
         named = named_libraries.named_for(self.recipe, module.module)
+        if self.forwards_cublas(module.module):
+            named.remove(named_libraries.FORWARDED)
         if self.toolchain.family == "gcc" and "-fopenmp" in self.given(module.module, is_cuda=False):
             named.append("gomp")
         libraries += (

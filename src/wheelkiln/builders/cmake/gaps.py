@@ -176,7 +176,7 @@ class _Reader:
                 stub = ""
             code = _NOT_CODE.sub("", text)
             for used in _NAME.finditer(code):
-                if used[2] or not self._offered.issuperset(used[1].split("::")):
+                if not self._offered.issuperset((used[1] or used[2]).split("::")):
                     yield (
                         Gap("name", used[1] or used[2]),
                         f"{file}:{int(first) - 1 + code.count(chr(10), 0, used.start())}",

@@ -30,6 +30,7 @@ _BEFORE_A_PATH = re.compile(r"^(-I|/I(?=[A-Z]:|\.)|-B|-i(system|quote|dirafter|n
 TEMPLATE = Path(__file__).with_name("template")
 BRIDGE = Path(__file__).parents[2] / "bridge"
 _BRIDGE_SOURCE = "bridge/src/bridge.cpp"
+_BLAS_SOURCE = "bridge/src/blas.cpp"
 _MODULE_NAME = "TORCH_EXTENSION_NAME"
 _ASKS_FOR_NAME = re.compile(_MODULE_NAME.encode())
 _DEFINED = re.compile(r"(?m)^(?:-Xcompiler=)?[-/]D\s*(.+)")
@@ -78,6 +79,7 @@ def lay_out(flags: Flags, tree: Path | None) -> list[LinkedModule]:
     for plan in plan_modules(flags.recipe, flags.build):
         names = _sources_of(flags, plan, files)
         names += [_BRIDGE_SOURCE] if flags.binding == "bridge" else []
+        names += [_BLAS_SOURCE] if flags.forwards_cublas(plan.module) else []
         units = tuple(
             _unit(flags, plan, name, files, first_user.setdefault(name, plan.module.name)) for name in names
         )
@@ -160,6 +162,7 @@ def _prelude(flags: Flags, plan: ModulePlan, file: str, imported_as: str | None)
     """A recipe's defines go into a header, where no shell or CMake can misread them."""
     module, is_cuda = plan.module, file.endswith(".cu")
     defines = [*flags.recipe.compile.defines, *module.defines]
+    defines += ["WHEELKILN_CUBLAS"] if flags.forwards_cublas(module) else []
     defines += [f"{_MODULE_NAME}={imported_as.rpartition('.')[2]}"] if imported_as else []
     lines = [
         f"#define {name} {value if equals else 1}"

@@ -34,7 +34,8 @@ _ON_DEFAULT_STREAM = re.compile(
 )
 # A setup.py gets away without naming these, as torch has loaded them, and may name one that it never calls.
 _LIBRARY_CALLS = {
-    "cublas": r"cublas(Create|Set[A-Z]|Gemm|[SDHCZ](ge|sy|tr|he|axpy|dot|scal|nrm|copy|swap|asum))\w*",
+    "cublas": r"getCurrentCUDABlasHandle"
+    r"|cublas(Create|Set[A-Z]|Gemm|[SDHCZ](ge|sy|tr|he|axpy|dot|scal|nrm|copy|swap|asum))\w*",
     "cublasLt": r"cublasLt(Create|Matmul)\w*",
     "cusparse": r"cusparse(Create|SetStream|Sp|[SDCZX](csr|coo|bsr|gtsv))\w*",
     "cusolver": r"cusolver(Dn|Sp)\w+",

@@ -9,6 +9,10 @@
 #include <cuda_runtime_api.h>
 #include <wheelkiln/bridge/generator.h>
 
+#ifdef WHEELKILN_CUBLAS
+#include <cublas_v2.h>
+#endif
+
 namespace wheelkiln::bridge {
 
 void check_cuda(cudaError_t status);
@@ -111,11 +115,15 @@ inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties
 inline auto* getCUDADeviceAllocator() { return CUDACachingAllocator::get(); }
 inline int warp_size() { return getCurrentDeviceProperties()->warpSize; }
 
+#ifdef WHEELKILN_CUBLAS
+cublasHandle_t getCurrentCUDABlasHandle();
+#else
 template <class... None>
 void* getCurrentCUDABlasHandle(None...) {
-  static_assert(wheelkiln::bridge::never<None...>, WHEELKILN_MISSING("at::cuda::getCurrentCUDABlasHandle"));
+  static_assert(wheelkiln::bridge::never<None...>, "This calls cuBLAS: add \"cublas\" to the recipe's libraries");
   return nullptr;
 }
+#endif
 
 }  // WHEELKILN_PRIVATE
 }  // namespace at::cuda
