@@ -14,6 +14,7 @@ _VERDICTS = {
     "exact": "{} needs the exact variant.",
     None: "{} does not compile yet, although it uses no name that the bridge lacks.",
 }
+_SO_FAR = "In what was read of {}, nothing stands in the way of a stable wheel."
 
 
 def check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,7 @@ def run_check(args: argparse.Namespace) -> int:
 def _print(checked: Checked) -> None:
     for finding in checked.findings:
         print(f"{finding.level}: [{finding.check}] {finding.message}")
-    print(_VERDICTS[checked.abi].format(checked.package))
+    is_partial = checked.abi == "stable" and any(found.check == "unchecked" for found in checked.findings)
+    print((_SO_FAR if is_partial else _VERDICTS[checked.abi]).format(checked.package))
     for fix in dict.fromkeys(finding.fix for finding in checked.findings if finding.fix):
         print(f"  {fix}")

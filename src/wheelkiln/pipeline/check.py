@@ -19,7 +19,7 @@ from wheelkiln.system.errors import InputError
 _USE_EXACT = "Build it with --abi exact, or remove the use with an edit in the recipe."
 _WORDING = {
     "header": ("bridge-header", "The bridge has no header {what}", _USE_EXACT),
-    "name": ("bridge-name", "The bridge lacks {what}", _USE_EXACT),
+    "name": ("bridge-name", "Not in the bridge: {what}", _USE_EXACT),
     "foreign header": (
         "header",
         "The header {what} is neither in the source nor in the toolchain",

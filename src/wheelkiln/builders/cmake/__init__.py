@@ -23,7 +23,8 @@ from wheelkiln.system.files import digest_of, remove
 from wheelkiln.toolchains import Toolchain
 
 _BRIDGE_HINT = (
-    "If this names an API or header of torch or pybind11, the bridge lacks it: build with --abi exact."
+    "If this names an API or header of torch or pybind11, the bridge lacks it: build with --abi exact. "
+    "`wheelkiln check` lists all that it lacks."
 )
 # libtorch's stable headers are the same for every Python, so take them where a test environment may be.
 _SDK_PYTHON = PythonVersion(3, 12)
