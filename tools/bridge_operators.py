@@ -45,7 +45,7 @@ print(json.dumps([describe(entry) for entry in text.split("\n- func: ")[1:]]))
 
 # Private, for other layouts and back ends, or a property that the bridge answers itself.
 _LEFT_OUT = re.compile(
-    r"^_(?!_i?(and|or|xor|[lr]shift)__)|_backward|sparse|dense|quant|^q_|^fbgemm|mkldnn|cudnn|miopen|mps|nested"
+    r"^_(?!_i?(and|or|xor|[lr]shift)__|unique)|_backward|sparse|dense|quant|^q_|^fbgemm|mkldnn|cudnn|miopen|mps|nested"
     r"|^(sym|special|slow|thnn|lift|alias|native_(?!layer|group|batch|dropout))|_copy$(?<!index_copy)|_jvp$"
     r"|^(is_floating_point|is_complex|set_data|data|record_stream|backward|item|contiguous|size|stride)$"
     r"|^(c?(row|col)_indices|indices|values)$"

@@ -20,7 +20,7 @@ HOST = """\
 #endif
 // at::in_a_comment
 void f(torch::Tensor x) {
-  c10::Dict<int, int> table;
+  c10::Registry<int, int> table;
   table.insert(1, undeclared_because_of_it(table));
   x.to_sparse();
   AT_DISPATCH_QINT_TYPES(x.scalar_type(), "at::in_a_string", [] {});
@@ -68,7 +68,7 @@ def test_all_that_is_missing_is_listed_once_with_nothing_that_follows_from_it(te
         "Not in the bridge: at::Tensor::to_sparse (native.cpp:11).",
         "Not in the bridge: at::Tensor::unsafeGetTensorImpl (kernel.cu:3).",
         "Not in the bridge: at::complex_of (native.cpp:13).",
-        "Not in the bridge: c10::Dict (native.cpp:9).",
+        "Not in the bridge: c10::Registry (native.cpp:9).",
         "Not in the bridge: torch::jit::trace (native.cpp:16).",
     ]
 

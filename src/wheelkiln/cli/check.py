@@ -11,7 +11,7 @@ from wheelkiln.pipeline.host import Host, Settings
 
 _VERDICTS = {
     "stable": "{} goes through the bridge, so it can have a stable wheel.",
-    "exact": "{} needs the exact variant.",
+    "exact": "{} needs the exact variant, provided that torch itself still has these.",
     None: "{} does not compile yet, although it uses no name that the bridge lacks.",
 }
 _SO_FAR = "In what was read of {}, nothing stands in the way of a stable wheel."

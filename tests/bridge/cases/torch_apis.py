@@ -145,6 +145,20 @@ def test_registered_operators():
         operators.only_on_gpus(x)
 
 
+def test_a_dictionary_keeps_its_order_and_its_first_values():
+    a, b = torch.ones(1), torch.zeros(1)
+    renamed = torch.ops.framework.renamed({"a": a, "b": b}, [("b", "z"), ("a", "y"), ("a", "z")])
+    assert list(renamed.items()) == [("z", b), ("y", a)]
+
+
+def test_questions_about_a_tensor_s_layout():
+    x = torch.ones(2, 3, 4, 6)
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert [framework.layout_of(each) for each in (x.mT, last, last[..., ::2], x[0, 0].requires_grad_())] == [
+        *((True, False, False), (True, True, False), (False, True, False), (True, False, True)),
+    ]
+
+
 def test_torchscript_can_call_them():
     unit = torch.jit.CompilationUnit("def f(x):\n    return torch.ops.framework.total([x, x], [0])\n")
     assert unit.f(torch.ones(1)).item() == 2

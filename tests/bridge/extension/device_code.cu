@@ -7,12 +7,13 @@
 #include <wheelkiln/launch.h>
 
 #include <ATen/cuda/Atomic.cuh>
+#include <ATen/cuda/DeviceUtils.cuh>
 #include <ATen/cuda/detail/TensorInfo.cuh>
 
 template <class T>
 __global__ void mix(torch::PackedTensorAccessor32<T, 2, torch::RestrictPtrTraits> x) {
   T value = x[blockIdx.x][threadIdx.x];
-  value += value * 2 + T(0.5f);
+  value += WARP_SHFL_DOWN(value, 1) * 2 + T(0.5f);
   x[blockIdx.x][threadIdx.x] = value < std::numeric_limits<T>::max() ? -value : T(0);
 }
 

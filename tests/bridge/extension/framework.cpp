@@ -130,6 +130,12 @@ TORCH_LIBRARY_IMPL(framework, CPU, m) { m.impl("shift", TORCH_FN(shift)); }
 TORCH_LIBRARY_FRAGMENT(framework, m) {
   m.def("shift(Tensor(a!) x, int by=1, *, str direction='up') -> ()", {at::Tag::pt2_compliant_tag});
   m.def("total", [](std::vector<Tensor> parts, at::IntArrayRef dims) { return torch::stack(parts).sum(dims); });
+  m.def("renamed",
+        [](const c10::Dict<std::string, Tensor>& given, std::vector<std::tuple<std::string, std::string>> names) {
+          c10::Dict<std::string, Tensor> result;
+          for (const auto& [from, to] : names) result.insert(to, given.at(from));
+          return result;
+        });
   m.def("only_on_gpus(Tensor x) -> Tensor");
   m.impl("only_on_gpus", torch::kCUDA, [](Tensor x) { return x; });
 }
@@ -137,6 +143,11 @@ TORCH_LIBRARY_FRAGMENT(framework, m) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("operators", &operators).def("shapes_after_writes", &shapes_after_writes);
   m.def("blob", &blob).def("blobs_freed", [] { return blobs_freed; }).def("complex_arithmetic", &complex_arithmetic);
+  m.def("layout_of", [](const Tensor& x) {
+    return std::make_tuple(x.is_non_overlapping_and_dense(),
+                           x.suggest_memory_format() == at::MemoryFormat::ChannelsLast,
+                           torch::autograd::any_variable_requires_grad({Tensor(), x}));
+  });
   m.def("as_int8", [](const Tensor& x) { return x.item<std::int8_t>(); });
   m.def("without_gradient", [](const Tensor& x) {
     const torch::NoGradGuard guard;

@@ -72,6 +72,17 @@ bool Tensor::is_contiguous(MemoryFormat format) const {
   return true;
 }
 
+bool Tensor::is_non_overlapping_and_dense() const {
+  return Operators::run<bool>("is_non_overlapping_and_dense.default", *this);
+}
+
+MemoryFormat Tensor::suggest_memory_format() const {
+  const MemoryFormat other = dim() == 4 ? MemoryFormat::ChannelsLast : MemoryFormat::ChannelsLast3d;
+  const bool is_like =
+      (dim() == 4 || dim() == 5) && Operators::run<bool>("is_strides_like_format.default", *this, other);
+  return is_like ? other : MemoryFormat::Contiguous;
+}
+
 std::int64_t Tensor::storage_offset() const {
   Gil gil;
   return integer_of(call_method(data_of(*this).object, NAME("storage_offset")));

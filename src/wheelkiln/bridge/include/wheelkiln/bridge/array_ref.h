@@ -1,4 +1,4 @@
-// c10's sequences: ArrayRef, which is a view of values that somebody else owns, and those that own theirs.
+// c10's containers: ArrayRef, which is a view of values that somebody else owns, and those that own theirs.
 #pragma once
 
 #include <wheelkiln/bridge/error.h>
@@ -113,6 +113,42 @@ class List {
 
  private:
   std::shared_ptr<std::vector<T>> items_ = std::make_shared<std::vector<T>>();
+};
+
+// Like List, it is shared by its copies. It keeps the order in which keys were added.
+template <class Key, class Value>
+class Dict {
+ public:
+  using key_type = Key;
+  using mapped_type = Value;
+
+  struct Entry {
+    const Key& key() const { return first; }
+    const Value& value() const { return second; }
+    Key first;
+    Value second;
+  };
+
+  std::size_t size() const { return table_->entries.size(); }
+  bool empty() const { return size() == 0; }
+  auto begin() const { return table_->entries.cbegin(); }
+  auto end() const { return table_->entries.cend(); }
+  bool contains(const Key& key) const { return table_->places.count(key) > 0; }
+  auto find(const Key& key) const { return contains(key) ? begin() + table_->places.at(key) : end(); }
+  Value at(const Key& key) const { return (begin() + table_->places.at(key))->value(); }
+
+  auto insert(const Key& key, Value value) const {
+    const bool is_new = table_->places.emplace(key, static_cast<std::ptrdiff_t>(size())).second;
+    if (is_new) table_->entries.push_back({key, std::move(value)});
+    return std::make_pair(find(key), is_new);
+  }
+
+ private:
+  struct Table {
+    std::vector<Entry> entries;
+    std::unordered_map<Key, std::ptrdiff_t> places;
+  };
+  std::shared_ptr<Table> table_ = std::make_shared<Table>();
 };
 
 template <class Integer>

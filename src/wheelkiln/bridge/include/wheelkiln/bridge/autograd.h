@@ -67,6 +67,11 @@ using Variable = at::Tensor;
 using variable_list = std::vector<Variable>;
 using tensor_list = variable_list;
 
+inline bool any_variable_requires_grad(const variable_list& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](const Variable& x) { return x.defined() && x.requires_grad(); });
+}
+
 class AutogradContext {
  public:
   void save_for_backward(const variable_list& tensors) const { call("save_for_backward", tensors); }

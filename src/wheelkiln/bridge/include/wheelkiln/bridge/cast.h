@@ -354,11 +354,29 @@ struct MapCaster {
     Ref pairs;
     return load_pairs(object, pairs) && inner.load(call, pairs.get());
   }
-  Map& get() { return value = Map(inner.get().begin(), inner.get().end()); }
-  static Ref cast(const Map& result) { return make_dictionary(to_python(Pairs(result.begin(), result.end()))); }
+  Map& get() {
+    for (auto& [key, item] : inner.get()) add(value, key, item);
+    return value;
+  }
+  static Ref cast(const Map& result) {
+    Pairs pairs;
+    for (const auto& entry : result) pairs.emplace_back(entry.first, entry.second);
+    return make_dictionary(to_python(pairs));
+  }
+  template <class Other, class Key, class Value>
+  static void add(Other& map, const Key& key, const Value& item) {
+    map.emplace(key, item);
+  }
+  template <class Key, class Value>
+  static void add(at::Dict<Key, Value>& map, const Key& key, const Value& item) {
+    map.insert(key, item);
+  }
   Caster<Pairs> inner;
   Map value;
 };
+
+template <class Key, class Value>
+struct Caster<at::Dict<Key, Value>> : MapCaster<at::Dict<Key, Value>> {};
 
 template <class... T>
 struct Caster<std::map<T...>> : MapCaster<std::map<T...>> {};

@@ -113,6 +113,10 @@ WHEELKILN_PRIVATE {
 cudaDeviceProp* getDeviceProperties(DeviceIndex device);
 inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties(current_device()); }
 inline auto* getCUDADeviceAllocator() { return CUDACachingAllocator::get(); }
+template <class T>
+C10_HOST_DEVICE constexpr T ATenCeilDiv(T total, T part) {
+  return (total + part - 1) / part;
+}
 inline int warp_size() { return getCurrentDeviceProperties()->warpSize; }
 
 #ifdef WHEELKILN_CUBLAS

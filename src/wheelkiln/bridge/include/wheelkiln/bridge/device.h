@@ -6,7 +6,7 @@
 namespace c10 {
 WHEELKILN_PRIVATE {
 
-enum class DeviceType : std::int8_t { CPU = 0, CUDA = 1, Meta = 9 };
+enum class DeviceType : std::int8_t { CPU = 0, CUDA = 1, Meta = 9, COMPILE_TIME_MAX_DEVICE_TYPES = 21 };
 constexpr DeviceType kCPU = DeviceType::CPU, kCUDA = DeviceType::CUDA, kMeta = DeviceType::Meta;
 using DeviceIndex = std::int8_t;
 

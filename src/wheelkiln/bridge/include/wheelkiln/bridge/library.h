@@ -31,6 +31,14 @@ inline constexpr bool is_tuple = false;
 template <class... T>
 inline constexpr bool is_tuple<std::tuple<T...>> = true;
 
+template <class>
+inline constexpr bool is_dictionary = false;
+template <class Key, class Value>
+inline constexpr bool is_dictionary<at::Dict<Key, Value>> = true;
+
+template <class... Items>
+std::vector<std::string> schema_types(const std::tuple<Items...>*);
+
 // How a schema spells a C++ type.
 template <class Given>
 std::string schema_type() {
@@ -47,6 +55,12 @@ std::string schema_type() {
     return "str";
   } else if constexpr (std::is_same_v<T, at::Device> || std::is_same_v<T, at::Generator>) {
     return std::is_same_v<T, at::Device> ? "Device" : "Generator";
+  } else if constexpr (is_dictionary<T>) {
+    return "Dict(" + schema_type<typename T::key_type>() + ", " + schema_type<typename T::mapped_type>() + ")";
+  } else if constexpr (is_tuple<T>) {
+    std::string items;
+    for (const auto& item : schema_types(static_cast<const T*>(nullptr))) items += (items.empty() ? "" : ", ") + item;
+    return "(" + items + ")";
   } else {
     static_assert(std::is_class_v<T>, "An operator takes int64_t and double, and no other numbers");
     return schema_type<typename T::value_type>() +

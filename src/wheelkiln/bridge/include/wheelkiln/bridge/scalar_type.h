@@ -82,6 +82,7 @@ struct CppTypeToScalarType {
 class TypeMeta {
  public:
   explicit constexpr TypeMeta(ScalarType type) : type_(type) {}
+  constexpr TypeMeta& operator=(ScalarType type) { return type_ = type, *this; }
   constexpr ScalarType toScalarType() const { return type_; }
   std::size_t itemsize() const { return elementSize(type_); }
   template <class T>

@@ -62,6 +62,9 @@ struct DeprecatedTypeProperties {
   ScalarType type;
 };
 
+inline DeprecatedTypeProperties CPU(ScalarType type) { return {kCPU, type}; }
+inline DeprecatedTypeProperties CUDA(ScalarType type) { return {kCUDA, type}; }
+
 }  // WHEELKILN_PRIVATE
 
 // The pointer, shape, dtype and device are read when a tensor enters C++ and when an operator writes to it, so
@@ -97,6 +100,8 @@ class Tensor {
   std::size_t itemsize() const { return elementSize(scalar_type()); }
   std::size_t nbytes() const { return static_cast<std::size_t>(numel()) * itemsize(); }
   bool is_contiguous(MemoryFormat format = MemoryFormat::Contiguous) const;
+  bool is_non_overlapping_and_dense() const;
+  MemoryFormat suggest_memory_format() const;
   bool requires_grad() const;
   const Tensor& set_requires_grad(bool value) const;
   const Tensor& requires_grad_(bool value = true) const { return set_requires_grad(value); }
