@@ -116,10 +116,11 @@ def test_device_code_compiles_and_imports_without_libcuda_or_torch(workshop):
 MISSING = """
 #include <torch/extension.h>
 struct Base {};
-struct Thing : Base {};
+struct Thing : Base { std::vector<Base> parts; };
 c10::complex<at::Half> z;
 PYBIND11_MODULE(things, m) {
   py::class_<Thing, Base>(m, "Thing");
+  py::class_<Thing>(m, "Thing").def_readwrite("parts", &Thing::parts);
   m.def("f", [](std::function<void()>) {});
   m.def("g", [](Thing& thing) -> Thing& { return thing; });
   m.def("h", [](Thing* thing) { return thing; });
@@ -131,7 +132,7 @@ def test_what_would_differ_from_torch_is_a_compile_error_that_points_to_exact(wo
     (workshop.folder / "missing.cpp").write_text(MISSING, encoding="utf-8")
     output = workshop.attempt(workshop.tools.cxx, *FLAGS, "-fsyntax-only", "missing.cpp").output
     errors = [line for line in output.splitlines() if "error" in line]
-    for name in ("16-bit float", "base class", "this type", "by reference", "a pointer"):
+    for name in ("16-bit float", "base class", "this type", "by reference", "a pointer", "container"):
         assert any(name in line and "exact" in line for line in errors), (name, errors)
 
 

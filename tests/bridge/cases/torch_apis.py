@@ -1,4 +1,4 @@
-"""extension/framework.cpp. These cases hold for the same file built against libtorch, too."""
+"""extension/framework.cpp. These cases are meant to hold for the same file built against libtorch, too."""
 
 import copy
 import gc
@@ -24,6 +24,7 @@ def test_operators_mean_what_they_mean_in_libtorch():
         torch.zeros(1, 2, 2, 2).contiguous(memory_format=torch.channels_last),
         *(tensor([1, 2]), tensor(0.5), tensor([1, 2], dtype=torch.int32), tensor([0.0])),
         *(tensor([[-1.0, 7, 7], [-1, 1, 2]]), (x @ x.t()).flatten()),
+        *(x.var(0), x.mean(-1), torch.zeros(2), x.sum(), whole.float()),
     ]
     torch.testing.assert_close(framework.operators(x), expected, rtol=0, atol=0, check_stride=True)
 
@@ -31,6 +32,14 @@ def test_operators_mean_what_they_mean_in_libtorch():
 def test_every_handle_of_a_tensor_follows_a_change_of_its_shape():
     x = torch.zeros(3)
     assert framework.shapes_after_writes(x, x) == ([4, 1000], [4, 1000], x.data_ptr())
+
+
+def test_a_view_follows_its_base_s_memory():
+    assert framework.view_follows_a_resize()
+
+
+def test_views_of_views_do_not_pile_up():
+    assert framework.last_by_slices(torch.arange(100_000)) == 99_999
 
 
 def test_foreign_memory_is_wrapped_and_freed_once():
@@ -76,6 +85,7 @@ def test_checks_of_arguments():
 
 
 def test_containers():
+    assert (framework.flags(), framework.new_limits().most) == ([False, True, False], 3)
     assert (framework.swapped((1, "a")), framework.sum_of({1: [2, 3]})) == ({"a": 1}, 5)
     for function, argument in [(framework.swapped, (1, "a", 2)), (framework.sum_of, {1: [2]})]:
         with pytest.raises(TypeError, match="incompatible"):
@@ -186,6 +196,12 @@ def test_an_autograd_function_gives_right_gradients():
         assert torch.autograd.gradcheck(lambda a, b: product(a, 2.5, b)[0], (x, second))
     assert torch.autograd.gradgradcheck(lambda a, b: product(a, 2.5, b)[0], (x, y))
     assert [each.requires_grad for each in product(x, 1.0, y)] == [True, False]
+
+
+def test_an_undefined_tensor_counts_among_a_function_s_inputs():
+    weight = torch.ones(2, 3, requires_grad=True)
+    framework.without_bias(weight, torch.ones(2, 3)).sum().backward()
+    assert torch.equal(weight.grad, torch.ones(2, 3))
 
 
 def test_autograd_guards_and_frees_what_was_saved():

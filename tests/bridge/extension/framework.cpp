@@ -40,13 +40,23 @@ std::vector<Tensor> operators(const Tensor& x) {
           at::tensor({1, 2}),
           at::tensor({0}, x.options()),
           written,
-          grown.view({grown.numel()})};
+          grown.view({grown.numel()}),
+          x.var(0),
+          std::get<1>(torch::std_mean(x, -1)),
+          torch::randint(1, {2}, torch::device(torch::kCPU)),
+          x.sum(std::array<std::int64_t, 2>{0, 1}),
+          whole.to(at::result_type(x, whole))};
 }
 
 auto shapes_after_writes(Tensor x, const Tensor& same) {
   const Tensor copy = x;
   x.unsqueeze_(0).resize_({4, 1000});
   return std::make_tuple(copy.sizes().vec(), same.sizes().vec(), reinterpret_cast<std::uintptr_t>(same.data_ptr()));
+}
+
+bool view_follows_a_resize() {
+  const Tensor x = torch::zeros({4}), view = x.view({2, 2});
+  return x.resize_({1 << 20}).data_ptr() == view.data_ptr();
 }
 
 int blobs_freed = 0;
@@ -116,6 +126,17 @@ std::tuple<Tensor, Tensor> scaled_product(Tensor x, double scale, std::optional<
   return {outputs[0], outputs[1]};
 }
 
+struct WithoutBias : torch::autograd::Function<WithoutBias> {
+  static Tensor forward(AutogradContext* context, Tensor, Tensor weight, Tensor x) {
+    context->save_for_backward({weight});
+    return weight + x;
+  }
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const auto shape = context->get_saved_variables()[0].sizes();
+    return {Tensor(), context->needs_input_grad(1) ? (gradients[0] * 1).view(shape) : Tensor(), Tensor()};
+  }
+};
+
 void shift(Tensor x, std::int64_t by, const std::string& direction) { x += direction == "up" ? by : -by; }
 
 const auto registered =
@@ -148,6 +169,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
                            x.suggest_memory_format() == at::MemoryFormat::ChannelsLast,
                            torch::autograd::any_variable_requires_grad({Tensor(), x}));
   });
+  m.def("view_follows_a_resize", &view_follows_a_resize);
+  m.def("without_bias", [](Tensor weight, Tensor x) { return WithoutBias::apply(Tensor(), weight, x); });
+  m.def("last_by_slices", [](Tensor x) {
+    while (x.size(0) > 1) x = x.slice(0, 1);
+    return x.item<int>();
+  });
+  m.def("flags", [] { return std::array<bool, 3>{false, true, false}; });
+  m.def("new_limits", [] { return std::make_unique<Limits>(); });
   m.def("as_int8", [](const Tensor& x) { return x.item<std::int8_t>(); });
   m.def("without_gradient", [](const Tensor& x) {
     const torch::NoGradGuard guard;

@@ -39,7 +39,7 @@ _OWNER = rf"(?P<owner>(?:{_SPACES})\b(?:::\w+)*)"
 _ROOT_CAUSES = [  # in the words of the bridge itself, GCC, nvcc and MSVC
     re.compile(r"""(?:failed[^:"']*[:"']+ ?)(?P<name>.*) is not in wheelkiln's bridge"""),
     re.compile(rf"'(?:using [^']*' {{aka ')?(?:const )?\w+ {_OWNER}.*has no member named '(?P<name>\w+)'"),
-    re.compile(rf"'(?P<name>\w+)':? is not a member of '{_OWNER}"),
+    re.compile(rf"'(?P<name>\w+)':? (?:is not a member of|in namespace) '{_OWNER}"),
     re.compile(rf'(?:class|namespace|enum) "{_OWNER}.*has no member "(?P<name>\w+)"'),
 ]
 
@@ -194,7 +194,7 @@ def _place(file: str, line: str, unit: Unit) -> str:
 
 
 def _gap_of(error: str) -> Gap:
-    plain = _PRIVATE.sub("", error)
+    plain = _PRIVATE.sub("", error).replace("'py'", "'pybind11'")
     for pattern in _ROOT_CAUSES:
         if cause := pattern.search(plain):
             return Gap("name", "::".join(filter(None, (cause.groupdict().get("owner"), cause["name"]))))

@@ -48,12 +48,12 @@ variable_list variables_in(const Ref& sequence) {
 
 }  // namespace
 
-variable_list AutogradContext::apply(const variable_list& inputs,
+variable_list AutogradContext::apply(const Inputs& inputs,
                                      const std::function<variable_list(AutogradContext*)>& forward,
                                      variable_list (*backward)(AutogradContext*, variable_list)) {
   const auto own = std::make_shared<AutogradContext>();
   for (std::size_t place = 0; place < inputs.size(); ++place) {
-    if (inputs[place].defined()) own->tensor_places_.push_back(kOwnInputs + place);
+    if (inputs[place]) own->tensor_places_.push_back(kOwnInputs + place);
   }
   auto run_forward = [&own, &forward](const Ref& context) {
     own->context_ = context.get();
@@ -61,6 +61,9 @@ variable_list AutogradContext::apply(const variable_list& inputs,
   };
   auto run_backward = [own, backward](const Ref& context, const Optionals& gradients) {
     own->context_ = context.get();
+    // A saved output that stayed would hold its own graph.
+    const auto forget = [](variable_list* unpacked) { unpacked->clear(); };
+    const std::unique_ptr<variable_list, decltype(forget)> afterwards(&own->unpacked_, forget);
     return backward(own.get(), undefined_for_none(gradients));
   };
   Gil gil;
@@ -82,7 +85,9 @@ void AutogradContext::set_materialize_grads(bool value) const {
 
 variable_list AutogradContext::get_saved_variables() const {
   Gil gil;
-  return variables_in(attribute(context_, NAME("saved_tensors")));
+  const variable_list saved = variables_in(attribute(context_, NAME("saved_tensors")));
+  unpacked_.insert(unpacked_.end(), saved.begin(), saved.end());
+  return saved;
 }
 
 bool AutogradContext::needs_input_grad(std::size_t index) const {

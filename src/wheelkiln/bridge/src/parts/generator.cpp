@@ -61,8 +61,10 @@ namespace at::cuda::detail {
 WHEELKILN_PRIVATE {
 
 const Generator& getDefaultCUDAGenerator(DeviceIndex device) {
-  static auto& known = *new std::map<std::int64_t, Generator>;
+  // Each thread has its own handle and so its own mutex, or one could wait for it while holding the GIL.
+  static auto& handles = *new std::map<PyThreadState*, std::map<std::int64_t, Generator>>;
   Gil gil;
+  auto& known = handles[PyThreadState_Get()];
   const std::int64_t index = device < 0 ? integer_of(call_function(in_torch("cuda.current_device"))) : device;
   if (known.count(index) == 0) {
     call_function(in_torch("cuda.init"));

@@ -100,6 +100,7 @@ struct TensorData {
   at::ScalarType dtype = at::kFloat;
   at::Device device = at::kCPU;
   at::Tensor base;  // what this is a view of; torch keeps that alive too, with its sizes()
+  at::Tensor gradient;  // likewise, once grad() has been asked for
 };
 
 at::Tensor read_tensor(Ref object);

@@ -23,7 +23,8 @@ const Operator& find_operator(const char* overload) {
 
 // What is not set is left to the operator. torch.set_default_device does not reach that far.
 void spread(const at::TensorOptions& options, Keywords& keywords) {
-  if (options.has_dtype()) keywords.set(NAME("dtype"), make(options.dtype().toScalarType()));
+  // None is not the schema's default: randint then gives floats, as it does in C++.
+  keywords.set(NAME("dtype"), options.has_dtype() ? make(options.dtype().toScalarType()) : none());
   if (options.has_device()) keywords.set(NAME("device"), make(options.device()));
   if (options.pinned_memory()) keywords.set(NAME("pin_memory"), make(true));
 }
@@ -34,7 +35,9 @@ void keep_base(const Ref& result, const Ref& source, Call& results) {
   if (!truth_of(call_method(result.get(), NAME("_is_view")))) return;
   results.tensors.push_back(read_tensor(result));
   at::Tensor& base = results.tensors.back().bridge_data()->base;
-  if (!base.defined()) base = read_tensor(source);
+  if (base.defined()) return;
+  base = read_tensor(source);
+  if (const at::Tensor root = data_of(base).base; root.defined()) base = root;  // or chains would grow without end
 }
 
 Ref index_of(const at::indexing::TensorIndex& index) {
@@ -90,6 +93,9 @@ namespace at {
 Tensor& Tensor::operator=(const Tensor& source) && { return copy_(source); }
 Tensor& Tensor::operator=(const Scalar& value) && { return fill_(value); }
 Tensor Tensor::toType(ScalarType dtype) const { return to(dtype); }
+Tensor Tensor::to(DeprecatedTypeProperties type) const { return to(type.options()); }
+Tensor Tensor::std(int dim) const { return std(IntArrayRef{dim}, true); }
+Tensor Tensor::var(int dim) const { return var(IntArrayRef{dim}, true); }
 Tensor Tensor::cpu() const { return to(TensorOptions(kCPU)); }
 Tensor Tensor::cuda() const { return to(TensorOptions(kCUDA)); }
 Tensor Tensor::conj() const { return Operators::run<Tensor>("~conj.default", *this); }
@@ -126,6 +132,8 @@ Tensor& Tensor::index_put_(std::initializer_list<indexing::TensorIndex> indices,
 }
 
 WHEELKILN_PRIVATE {
+Tensors<2> std_mean(const Tensor& x, int dim) { return std_mean(x, IntArrayRef{dim}, true); }
+Tensors<2> var_mean(const Tensor& x, int dim) { return var_mean(x, IntArrayRef{dim}, true); }
 Tensor operator-(const Tensor& x) { return x.neg(); }
 Tensor operator~(const Tensor& x) { return x.bitwise_not(); }
 }  // WHEELKILN_PRIVATE

@@ -105,6 +105,16 @@ void update(T& field, const T& value) {
   if (field != value) field = value;
 }
 
+// A resize has moved a storage, which any other tensor may share.
+void read_every_pointer_again() {
+  std::vector<at::Tensor::Data> held;
+  for (const auto& entry : held_tensors()) held.push_back(entry.second.lock());
+  for (const auto& data : held) {
+    if (data == nullptr || data->pointer == nullptr) continue;
+    update(data->pointer, PyLong_AsVoidPtr(call_method(data->object, NAME("data_ptr")).get()));
+  }
+}
+
 }  // namespace
 
 TensorData::~TensorData() {
@@ -131,6 +141,7 @@ at::Tensor read_tensor(Ref object) {
   cuda_in_use |= found.device.is_cuda();
 
   const at::Tensor::Data data = data_for(std::move(object));
+  if (data->pointer != nullptr && data->pointer != found.pointer) read_every_pointer_again();
   update(data->pointer, found.pointer);
   update(data->numel, numel);
   update(data->dtype, *type);

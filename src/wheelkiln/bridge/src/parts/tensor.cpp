@@ -115,7 +115,7 @@ Tensor Tensor::data() const {
 Tensor Tensor::grad() const {
   Gil gil;
   const Ref gradient = attribute(data_of(*this).object, NAME("grad"));
-  return is_none(gradient.get()) ? Tensor() : read_tensor(gradient);
+  return data_->gradient = is_none(gradient.get()) ? Tensor() : read_tensor(gradient);
 }
 
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {

@@ -74,6 +74,10 @@ struct OptionalIntArrayRef : std::optional<IntArrayRef> {
   OptionalIntArrayRef(const std::int64_t& only) : OptionalIntArrayRef(IntArrayRef(only)) {}
   OptionalIntArrayRef(const std::initializer_list<std::int64_t>& items) : OptionalIntArrayRef(IntArrayRef(items)) {}
   OptionalIntArrayRef(const std::vector<std::int64_t>& items) : OptionalIntArrayRef(IntArrayRef(items)) {}
+  template <std::size_t N>
+  OptionalIntArrayRef(const std::array<std::int64_t, N>& items) : OptionalIntArrayRef(IntArrayRef(items)) {}
+  template <std::size_t N>
+  OptionalIntArrayRef(const std::int64_t (&items)[N]) : OptionalIntArrayRef(IntArrayRef(items)) {}
 };
 
 template <class T, unsigned = 0>

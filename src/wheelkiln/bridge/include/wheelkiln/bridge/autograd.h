@@ -83,8 +83,9 @@ class AutogradContext {
 
   std::unordered_map<std::string, IValue> saved_data;
 
-  // `inputs` has an undefined tensor for each argument that is none.
-  static variable_list apply(const variable_list& inputs, const std::function<variable_list(AutogradContext*)>& forward,
+  // `inputs` has nothing for each argument that is no variable.
+  using Inputs = std::vector<std::optional<Variable>>;
+  static variable_list apply(const Inputs& inputs, const std::function<variable_list(AutogradContext*)>& forward,
                              variable_list (*backward)(AutogradContext*, variable_list));
 
  private:
@@ -92,6 +93,7 @@ class AutogradContext {
 
   wheelkiln::bridge::Object* context_ = nullptr;  // Python's, which owns this one
   std::vector<std::size_t> tensor_places_;
+  mutable variable_list unpacked_;  // so that their sizes() last as long as the backward pass
 };
 
 template <class T>
@@ -99,7 +101,7 @@ struct Function {
   template <class Own = T, class... Args>
   static auto apply(Args&&... arguments) {
     using Result = decltype(Own::forward(nullptr, std::forward<Args>(arguments)...));
-    variable_list inputs;
+    AutogradContext::Inputs inputs;
     (collect(inputs, arguments), ...);
     const auto forward = [&](AutogradContext* context) -> variable_list {
       return {Own::forward(context, std::forward<Args>(arguments)...)};
@@ -118,11 +120,11 @@ struct Function {
  private:
   // As in torch, a TensorList is so many inputs, and a std::vector is one that gets no gradient.
   template <class Argument>
-  static void collect(variable_list& inputs, const Argument& argument) {
+  static void collect(AutogradContext::Inputs& inputs, const Argument& argument) {
     if constexpr (std::is_same_v<Argument, Variable>) {
       inputs.push_back(argument);
     } else if constexpr (std::is_same_v<Argument, std::optional<Variable>>) {
-      inputs.push_back(argument.value_or(Variable()));
+      inputs.push_back(argument && argument->defined() ? argument : std::nullopt);
     } else if constexpr (std::is_same_v<Argument, TensorList>) {
       inputs.insert(inputs.end(), argument.begin(), argument.end());
     } else {

@@ -79,6 +79,26 @@ inline constexpr bool is_instance = false;
 template <class T>
 inline constexpr bool is_instance<T, std::void_t<typename Caster<T>::Instance>> = true;
 
+// Whether T is a container with an instance somewhere inside it.
+template <class T>
+inline constexpr bool has_instances = false;
+template <class T>
+inline constexpr bool is_or_has_instances = has_instances<T> || is_instance<T>;
+template <class T>
+inline constexpr bool has_instances<std::vector<T>> = is_or_has_instances<T>;
+template <class T>
+inline constexpr bool has_instances<std::optional<T>> = is_or_has_instances<T>;
+template <class T, std::size_t N>
+inline constexpr bool has_instances<std::array<T, N>> = is_or_has_instances<T>;
+template <class... T>
+inline constexpr bool has_instances<std::tuple<T...>> = (is_or_has_instances<T> || ...);
+template <class First, class Second>
+inline constexpr bool has_instances<std::pair<First, Second>> = has_instances<std::tuple<First, Second>>;
+template <class Key, class Value>
+inline constexpr bool has_instances<std::map<Key, Value>> = is_or_has_instances<Value>;
+template <class Key, class Value>
+inline constexpr bool has_instances<std::unordered_map<Key, Value>> = is_or_has_instances<Value>;
+
 // pybind11 would convert these, so they must not pass for instances.
 template <class T>
 struct Unconverted {
@@ -88,6 +108,12 @@ template <class T>
 struct Caster<std::function<T>> : Unconverted<std::function<T>> {};
 template <class T>
 struct Caster<std::complex<T>> : Unconverted<std::complex<T>> {};
+template <class T>
+struct Caster<c10::complex<T>> : Unconverted<c10::complex<T>> {};
+template <class... T>
+struct Caster<std::deque<T...>> : Unconverted<std::deque<T...>> {};
+template <class... T>
+struct Caster<std::list<T...>> : Unconverted<std::list<T...>> {};
 template <class... T>
 struct Caster<std::variant<T...>> : Unconverted<std::variant<T...>> {};
 template <class... T>
@@ -163,6 +189,7 @@ struct Caster<Ref> {
 
 template <class T>
 struct Caster<T, std::enable_if_t<std::is_enum_v<T>>> {
+  static_assert(!std::is_same_v<T, at::Layout>, WHEELKILN_MISSING("Passing a layout to or from Python"));
   static std::string name() { return name_of_type(bound_type<T>); }
   bool load(Call&, Object* object) {
     long long number = 0;
@@ -173,6 +200,14 @@ struct Caster<T, std::enable_if_t<std::is_enum_v<T>>> {
   T& get() { return value; }
   static Ref cast(T result) { return make_enumerator(bound_type<T>, static_cast<long long>(result)); }
   T value{};
+};
+
+template <class T>
+struct Caster<std::unique_ptr<T>> {
+  static std::string name() { return Caster<T>::name(); }
+  static Ref cast(std::unique_ptr<T> result) {
+    return result ? make_instance(bound_type<T>, std::move(result)) : none();
+  }
 };
 
 // Arguments only: for a result, pybind11 would look for the Python object that holds it already.
@@ -315,7 +350,7 @@ struct Caster<std::array<T, N>> : Caster<std::vector<T>> {
   }
   std::array<T, N>& get() { return std::copy_n(this->value.begin(), N, array.begin()), array; }
   static Ref cast(const std::array<T, N>& result) {
-    return Caster<std::vector<T>>::cast({result.begin(), result.end()});
+    return Caster<std::vector<T>>::cast(std::vector<T>(result.begin(), result.end()));
   }
   std::array<T, N> array{};
 };

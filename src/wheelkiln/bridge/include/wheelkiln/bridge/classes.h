@@ -141,6 +141,8 @@ class class_ : public Scope {
   template <class Member, class Class>
   static auto reading(Member Class::* member) {
     using Plain = std::remove_const_t<Member>;
+    static_assert(!wheelkiln::bridge::has_instances<Plain>,
+                  WHEELKILN_MISSING("A container of instances as an attribute"));
     return [member](std::shared_ptr<T> self) {
       TORCH_CHECK_TYPE(self, "None has no such attribute");
       if constexpr (wheelkiln::bridge::is_instance<Plain>) {

@@ -52,7 +52,7 @@ class BoundOverload final : public Overload {
  public:
   static constexpr std::size_t arity = sizeof...(Args);
 
-  static_assert(!std::is_lvalue_reference_v<Result> || !is_instance<std::decay_t<Result>>,
+  static_assert(!std::is_lvalue_reference_v<Result> || !is_or_has_instances<std::decay_t<Result>>,
                 WHEELKILN_MISSING("Returning an instance of a py::class_ by reference"));
 
   explicit BoundOverload(Function function) : function_(std::move(function)) {

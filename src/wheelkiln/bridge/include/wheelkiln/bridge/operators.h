@@ -25,7 +25,11 @@ struct Operators {
     const Gil gil;
     Call call;
     const Ref result = call_operator(overload, {Operand(arguments)...}, call);
-    if constexpr (!std::is_void_v<Result>) {
+    if constexpr (std::is_same_v<Result, at::ScalarType>) {
+      long long number = 0;  // which is how torch.ops gives a dtype
+      TORCH_CHECK(load(call, result.get(), number), overload, " did not give a dtype");
+      return static_cast<at::ScalarType>(number);
+    } else if constexpr (!std::is_void_v<Result>) {
       Caster<Result> caster;
       TORCH_CHECK(caster.load(call, result.get()), overload, " did not give ", caster.name());
       return caster.get();
@@ -91,6 +95,12 @@ WHEELKILN_ASSIGNMENT(|=, bitwise_or_)
 WHEELKILN_ASSIGNMENT(^=, bitwise_xor_)
 #undef WHEELKILN_ASSIGNMENT
 #undef WHEELKILN_SIGN
+
+// As the methods of these names, for the same reason.
+inline Tensor std(const Tensor& x, int dim) { return x.std(dim); }
+inline Tensor var(const Tensor& x, int dim) { return x.var(dim); }
+Tensors<2> std_mean(const Tensor& x, int dim);
+Tensors<2> var_mean(const Tensor& x, int dim);
 
 Tensor operator-(const Tensor& x);
 Tensor operator~(const Tensor& x);

@@ -170,6 +170,7 @@ class Tensor {
   }
 
   Tensor contiguous(MemoryFormat format = MemoryFormat::Contiguous) const;
+  Tensor to(DeprecatedTypeProperties type) const;
   Tensor toType(ScalarType dtype) const;
   Tensor cpu() const;
   Tensor cuda() const;
@@ -181,6 +182,10 @@ class Tensor {
   Tensor index(std::initializer_list<indexing::TensorIndex> indices) const;
   Tensor& index_put_(std::initializer_list<indexing::TensorIndex> indices, const Tensor& values) const;
   Tensor& index_put_(std::initializer_list<indexing::TensorIndex> indices, const Scalar& value) const;
+
+  // As in torch, these keep a plain int from being taken for the flag `unbiased`.
+  Tensor std(int dim) const;
+  Tensor var(int dim) const;
 
 #define WHEELKILN_QUALIFIER const
 #include <wheelkiln/bridge/operator_methods.inc>
