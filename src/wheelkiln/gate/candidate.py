@@ -20,6 +20,7 @@ from wheelkiln.config.recipe import Recipe
 from wheelkiln.gate.runner.checks import Assignment
 from wheelkiln.model.cells import Audience, Cell
 from wheelkiln.model.provenance import member_for_tests
+from wheelkiln.model.torch_family import TORCH_EXTRA
 from wheelkiln.model.wheelnames import parse_wheel_name
 from wheelkiln.system import children
 from wheelkiln.system.errors import InputError, KilnError
@@ -122,6 +123,7 @@ class Candidate:
         listed = {name: list(attributes) for name, attributes in self.recipe.checks.names.items()}
         requirements = self.requirements()
         requires = [requirement.name for requirement in requirements if not requirement.marker]
+        with_torch = [each.name for each in requirements if TORCH_EXTRA in str(each.marker)]
         return Assignment(
             filename=self.wheel.name,
             sha256=self.sha256,
@@ -135,7 +137,7 @@ class Candidate:
             sms=list(self.sms),
             audience=audience_of(self.wheel),
             declared=_floors(requirements),
-            compiles=self._compiles(requires),
+            compiles=self._compiles([*requires, *with_torch]),
             libraries=libraries,
         )
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from wheelkiln.builders.cmake.gaps import Gaps, find_gaps
 from wheelkiln.builders.make import Order
 from wheelkiln.builders.pool import JobPool
 from wheelkiln.config.matrix import Project
 from wheelkiln.model.axes import THIS_PLATFORM
-from wheelkiln.model.cells import Build
+from wheelkiln.model.cells import Abi, Build
 from wheelkiln.model.findings import Finding, few
 from wheelkiln.pipeline.host import Host
 from wheelkiln.pipeline.sources import settle_sources
@@ -36,9 +35,7 @@ _WORDING = {
 @dataclass(frozen=True)
 class Checked:
     package: str
-    abi: (
-        Literal["stable", "exact"] | None
-    )  # the variant to use; None if it is not the bridge that is in the way
+    abi: Abi | None  # the variant to use; None if it is not the bridge that is in the way
     findings: list[Finding]
 
 

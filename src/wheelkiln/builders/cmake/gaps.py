@@ -139,7 +139,7 @@ class _Reader:
             only = ["--cuda", "-fdevice-syntax-only", "-o", f"{unit.target}.ii"]
         done = self._compile(unit, only, self._deadline)
         if done is None or not done.returncode:
-            return done and []
+            return None if done is None else []
         errors = [
             (_gap_of(words), _place(file, line, unit)) for file, line, words in _ERROR.findall(done.output)
         ]
