@@ -227,7 +227,7 @@ class _Factory:
         pin = small.sources[source].pins[0]
         newest = max(build.cells, key=lambda cell: (cell.torch, cell.python))._replace(package=small.name)
         trial = replace(build, id=f"{small.name}-for-{build.id}", package=small.name, version=pin.version)
-        trial = replace(trial, source=source, builder="cmake", cells=(newest,))
+        trial = replace(trial, source=source, builder="cmake", cells=(newest,), option="", subchannel="")
         order = Order(trial, small, pin, host.compilers, host.shared_store)
         made = order.cached() or order.make(self.pool)
         record = evidence_path(host.cache.path("trials", made.key))
