@@ -50,3 +50,12 @@ def test_what_the_machine_lacks_is_not_the_wheels_fault(target):
     write(target.root, {"torch.py": "raise OSError('a DLL is missing')"})
     outcome = run(target)
     assert (outcome.result, outcome.reason) == ("not run", "torch does not import: OSError: a DLL is missing")
+
+
+def test_a_package_inside_a_dependencys_package_imports_as_if_installed(target, tmp_path_factory):
+    extra = write(tmp_path_factory.mktemp("extra"), {"host/__init__.py": "answer = 42"})
+    write(target.root, {"host/plugin/__init__.py": "from host import answer"})
+    outcome = run_import_test(
+        replace(target, path=(*target.path, extra)), {"host.plugin": ["answer"]}, (), None
+    )
+    assert (outcome.result, outcome.details["modules"]) == ("passed", {"host.plugin": "ok"})

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import math
@@ -32,9 +33,29 @@ COMPILING, SCRIPT = "compiling its Python files", "the recipe's script"
 ANOTHER_COPY = "another copy was imported in place of the wheel's"
 
 
+class _AsInstalled:
+    """Joins a wheel's folder without __init__.py to a dependency's package of that name, as pip would."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        folder = os.path.join(self.root, *name.split("."))
+        if not os.path.isdir(folder):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        places = spec.submodule_search_locations if spec and spec.origin else None
+        if not places or folder in places:
+            return None
+        places.insert(0, folder)
+        return spec
+
+
 def main(order: dict[str, Any]) -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = order["path"] + [entry for entry in sys.path if os.path.abspath(entry) != here]
+    if order.get("root") in order["path"]:
+        sys.meta_path.insert(0, _AsInstalled(order["root"]))
 
     def emit(event: str, **fields: Any) -> None:
         if event == "begin" and order["task"] == "import":
