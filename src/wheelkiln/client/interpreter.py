@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from wheelkiln.system import children
 from wheelkiln.system.errors import InputError
-from wheelkiln.system.files import remove
+from wheelkiln.system.files import expanded, remove
 from wheelkiln.system.text import decode_output
 
 TIMEOUT = 300  # torch's first import after an install, under a virus scanner, can take minutes
@@ -41,7 +41,7 @@ def find_interpreter(path: Path | None = None) -> Path:
         if not found or any(running.parent.resolve() == python.parent.resolve() for python in found):
             return running
         return _only(found, here)
-    path = path.expanduser()
+    path = expanded(path)
     if path.is_dir():
         return _only(_pythons(path.resolve()), path)
     if path.is_file():

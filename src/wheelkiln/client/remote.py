@@ -37,7 +37,7 @@ from wheelkiln.model.catalog import (
 )
 from wheelkiln.system import secrets
 from wheelkiln.system.errors import InputError, KilnError, Unreachable
-from wheelkiln.system.files import sha256_file
+from wheelkiln.system.files import expanded, sha256_file
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 LOGIN_VARIABLES = ("WHEELKILN_INDEX_USERNAME", "WHEELKILN_INDEX_PASSWORD")
@@ -258,7 +258,7 @@ def _folder(location: str) -> Path:
         )
     elif "://" in location:
         raise InputError(f"--index: {location.partition('://')[0]}:// is not supported.", _ADDRESS_FIX)
-    path = Path(location).expanduser().absolute()
+    path = expanded(location).absolute()
     root = Path(_PAGE.sub("", path.as_posix(), count=1) + "/")
     # The index's own folder, or one above it, can be named like a channel.
     if root != path and (root / CATALOG).is_file():

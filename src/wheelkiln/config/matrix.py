@@ -18,6 +18,7 @@ from wheelkiln.config.versions import known_cuda
 from wheelkiln.model import compat
 from wheelkiln.model.axes import CudaVersion, Platform, TorchVersion, cuda_of_torch
 from wheelkiln.system.errors import InputError, suggest
+from wheelkiln.system.files import expanded
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _ALL_KEYS_OR_GROUPS: Any = [
@@ -367,7 +368,7 @@ def _anchored(table: Any, base: Path) -> Any:
     """`table` with its local paths made absolute."""
     update: dict[str, object] = {}
     if table.folder:
-        update["folder"] = (base / table.folder.expanduser()).resolve()
+        update["folder"] = (base / expanded(table.folder)).resolve()
     for key in ("git", "archive"):
         place = getattr(table, key, None)
         if place and ":" not in place:

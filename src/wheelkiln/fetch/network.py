@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 
 from wheelkiln.system import secrets
 from wheelkiln.system.errors import InputError
-from wheelkiln.system.files import read_text
+from wheelkiln.system.files import expanded, read_text
 
 PYPI = "https://pypi.org/simple"
 CONDA_FORGE = "https://conda.anaconda.org/conda-forge"
@@ -84,7 +84,7 @@ def ca_bundle() -> Path | None:
     value = _variable(name) if name else _pip_setting("cert")
     if not value:
         return None
-    path = Path(value).expanduser().absolute()
+    path = expanded(value).absolute()
     if not path.is_file():
         raise InputError(
             f"{name or 'the cert setting of pip'} names {value}, which is not a file",
@@ -136,8 +136,8 @@ def _variable(name: str) -> str:
 
 def _address(value: str, origin: str) -> str:
     """A URL without its final slash. A folder becomes a file: URL."""
-    if "://" not in value and Path(value).expanduser().is_dir():
-        return Path(value).expanduser().resolve().as_uri()
+    if "://" not in value and expanded(value).is_dir():
+        return expanded(value).resolve().as_uri()
     secrets.learn_address(value, origin)
     try:
         parts = urlsplit(value)

@@ -9,7 +9,7 @@ from wheelkiln.fetch.download import Downloader
 from wheelkiln.fetch.servers import open_server
 from wheelkiln.store.cache import Cache, default_root
 from wheelkiln.store.shared import SharedFolder, Store
-from wheelkiln.system.files import local_path
+from wheelkiln.system.files import expanded, local_path
 from wheelkiln.system.terminal import LiveBars, Reporter
 from wheelkiln.toolchains import Compilers
 
@@ -50,6 +50,6 @@ class Host:
         if not self.settings.shared_cache:
             return None
         if folder := local_path(self.settings.shared_cache):
-            return SharedFolder(folder.expanduser())
+            return SharedFolder(expanded(folder))
         server = open_server(self.settings.shared_cache)
         return None if self.settings.offline else server

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wheelkiln.system.files import remove, replace
+from wheelkiln.system.files import expanded, remove, replace
 from wheelkiln.system.terminal import Reporter
 
 FORMAT = 1
@@ -31,7 +31,7 @@ Facts = dict[str, Any]
 
 def default_root() -> Path:
     if chosen := os.environ.get("WHEELKILN_CACHE"):
-        return Path(chosen).expanduser().resolve()
+        return expanded(chosen).resolve()
     import platformdirs
 
     return platformdirs.user_cache_path("wheelkiln", appauthor=False, opinion=False)

@@ -179,6 +179,16 @@ def load_table(package: str, name: str) -> dict[str, Any]:
     return table
 
 
+def expanded(path: str | Path) -> Path:
+    """With `~` spelled out."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"{path} begins with a home folder that is not known.", "Write the whole path."
+        ) from None
+
+
 def local_path(url: str) -> Path | None:
     """The file that a path or a file: URL names."""
     if not url.startswith("file:"):

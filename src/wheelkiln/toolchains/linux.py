@@ -17,7 +17,7 @@ from wheelkiln.model.axes import THIS_PLATFORM, CudaVersion, Platform
 from wheelkiln.store.cache import Cache, TreeSlot
 from wheelkiln.system.children import child_env, run
 from wheelkiln.system.errors import InputError, KilnError
-from wheelkiln.system.files import digest_of
+from wheelkiln.system.files import digest_of, expanded
 from wheelkiln.toolchains import Compilers, Toolchain, conda
 
 KIND = "toolchains"
@@ -275,7 +275,7 @@ def _newest_gcc(toolkit: Toolkit) -> int:
 
 
 def _program(named: Path, option: str) -> Path:
-    found = shutil.which(str(named.expanduser()))
+    found = shutil.which(str(expanded(named)))
     if not found:
         raise InputError(f"{option}: {named} is not a program.", "Give its path, or its name on PATH.")
     return Path(found).absolute()

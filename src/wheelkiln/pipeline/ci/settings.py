@@ -9,7 +9,7 @@ from wheelkiln.model.compat import resolve_torch
 from wheelkiln.plan.jobs import INDEX_RUNNER, MAIN_RUNNER, known_labels, runner_label
 from wheelkiln.system.children import child_env
 from wheelkiln.system.errors import InputError, suggest
-from wheelkiln.system.files import local_path
+from wheelkiln.system.files import expanded, local_path
 
 DEFAULT_INDEX = "/srv/wheelkiln/index"
 _LOGINS = {"s3://": "AWS_", "http": "WHEELKILN_INDEX_"}  # how a place begins -> how its variables begin
@@ -71,7 +71,7 @@ class CiSettings:
 
 def _place(variable: str, text: str) -> str:
     if folder := local_path(text):
-        folder = folder.expanduser()
+        folder = expanded(folder)
         if not folder.root:  # as a mistyped address is too
             raise InputError(
                 f"{variable}: {text} would lie in the checkout, which the next job deletes.",

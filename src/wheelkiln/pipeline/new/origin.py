@@ -13,7 +13,7 @@ from wheelkiln.config.recipe import Pin
 from wheelkiln.fetch import folders, http, network, refs, sources
 from wheelkiln.fetch.download import Downloader, sha256_served
 from wheelkiln.system.errors import InputError, KilnError
-from wheelkiln.system.files import file_name, local_path
+from wheelkiln.system.files import expanded, file_name, local_path
 from wheelkiln.system.secrets import learn_address, redact, stripped
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
@@ -36,7 +36,7 @@ def locate(typed: str, downloader: Downloader) -> Origin:
     if "://" in text:
         learn_address(text, "the command line")
     is_url = "://" in text or bool(re.match(r"[\w.-]+@[\w.-]+:", text))
-    path = local_path(text) if text.startswith("file:") else None if is_url else Path(text).expanduser()
+    path = local_path(text) if text.startswith("file:") else None if is_url else expanded(text)
     if text.startswith("git+") or (re.search(r"\.git/?([@#].*)?$", text) and not _has_project(path)):
         return _repository(text.removeprefix("git+"), downloader)
     if text and path and os.path.isdir(path):
@@ -111,7 +111,7 @@ def _repository(text: str, downloader: Downloader) -> Origin:
     assert server
     rest, _, fragment = text[server.end() :].partition("#")
     place, _, ref = rest.partition("@")
-    url = server[0] + place if server[0] else str(Path(place).expanduser().resolve())
+    url = server[0] + place if server[0] else str(expanded(place).resolve())
     commit = refs.commit_of(url, ref or "HEAD", downloader)
     pinned = Pin.model_validate({"version": "0", "git": url, "commit": commit, "submodules": True})
     files = folders.list_files(sources.fetch(pinned, downloader))
