@@ -135,7 +135,10 @@ def test_a_machine_that_cannot_compile_does_not_judge_kernels_that_need_it(
     assert (check.result, "install gcc" in check.reason) == (result, result == "not run")
 
 
-@pytest.mark.parametrize(("requirement", "compiles"), [("Triton>=3", True), ("numpy", False)])
+@pytest.mark.parametrize(
+    ("requirement", "compiles"),
+    [("Triton>=3", True), ('triton; extra == "with-torch"', True), ("numpy", False)],
+)
 def test_a_wheel_compiles_if_a_package_that_it_requires_does(tmp_path, requirement, compiles):
     recipe = load_project(write_project(tmp_path) / "matrix.toml").recipes["demo"]
     candidate = Candidate(make_wheel(tmp_path, requires=[requirement]), "", recipe, ())

@@ -8,7 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from wheelkiln.config.recipe import Recipe
-from wheelkiln.model.torch_family import MOVES_TORCH, TORCH_EXTRA
+from wheelkiln.model.torch_family import TORCH_EXTRA, goes_with_torch
 
 _ONLY_IF_ASKED = f'extra == "{TORCH_EXTRA}"'
 
@@ -35,7 +35,7 @@ def requirements_for(recipe: Recipe, declared: Iterable[str]) -> list[str]:
         is_optional = "extra" in str(marker)
         if name == "torch" or (name in replaced and not is_optional):
             continue
-        if MOVES_TORCH.fullmatch(name) and not is_optional:
+        if goes_with_torch(requirement) and not is_optional:
             requirement.marker = Marker(f"({marker}) and {_ONLY_IF_ASKED}" if marker else _ONLY_IF_ASKED)
         kept.append(str(requirement))
     return [*kept, *recipe.requires]

@@ -10,6 +10,7 @@ from tests.gate.samples import write
 from wheelkiln.binary.archive import WheelFile
 from wheelkiln.builders import backend
 from wheelkiln.builders.pool import JobPool
+from wheelkiln.builders.requirements import requirements_for
 from wheelkiln.config.matrix import Overrides, load_project
 from wheelkiln.gate.audit import audit_wheel
 from wheelkiln.pipeline.host import Settings
@@ -69,6 +70,14 @@ def project(tmp_path):
 def requirements(wheel):
     with WheelFile(wheel) as file:
         return sorted(file.headers("METADATA").get_all("Requires-Dist", ()))
+
+
+def test_only_what_goes_with_torch_moves_to_the_extra(project):
+    recipe = load_project(project()).recipes["demo"]
+    moved = ["triton==3.1.0", "nvidia-cublas-cu12", "nvidia-cuda-runtime", "nvidia-cusparselt-cu13"]
+    kept = ["nvidia-cutlass", "nvidia-cutlass-dsl>=4", "nvidia-cudnn-frontend"]
+    expected = [*(f'{each}; extra == "with-torch"' for each in moved), *kept]
+    assert requirements_for(recipe, [*moved, *kept]) == expected
 
 
 def test_without_an_abi_it_gets_the_variant_that_it_can_have(project):
