@@ -1,5 +1,6 @@
 """Sorts an extension's flags into the recipe's keys, and drops those that are not a recipe's to give."""
 
+import itertools
 import posixpath
 import re
 import shlex
@@ -39,6 +40,14 @@ _WITH_VALUE = {
             "-maxrregcount --maxrregcount",
             "--default-stream -default-stream",
             "--optimize",
+            "--fmad -fmad",
+            "--ftz -ftz",
+            "--prec-div -prec-div",
+            "--prec-sqrt -prec-sqrt",
+            "--diag-error -diag-error",
+            "--diag-warn -diag-warn",
+            "--compress-mode -compress-mode",
+            "-Xnvlink --nvlink-options",
         ),
     )
     for name in names
@@ -89,6 +98,7 @@ def sort_flags(extension: Extension, project: str) -> Sorted:
         _sort(list(_joined(extension.cxx)), "cxx-flags", result, project)
     if any(file.endswith(".cu") for file in extension.sources):
         _sort(list(_joined(extension.nvcc)), "nvcc-flags", result, project)
+        _part_defines(result, any(not file.endswith(".cu") for file in extension.sources))
     for flag in [*(f"-l={name}" for name in extension.libraries), *_joined(extension.link)]:
         if flag.startswith("-l="):
             _sort([flag], "cxx-flags", result, project)
@@ -101,9 +111,27 @@ def sort_flags(extension: Extension, project: str) -> Sorted:
     return result
 
 
+def _part_defines(result: Sorted, has_host_files: bool) -> None:
+    """`defines` overrules every flag, so a macro that differs for nvcc becomes a flag of each compiler."""
+    own = {flag[2:].partition("=")[0] for flag in result.keys["nvcc-flags"] if flag[:2] in ("-D", "-U")}
+    for define in [each for each in result.keys["defines"] if each.partition("=")[0] in own]:
+        result.keys["defines"].remove(define)
+        if has_host_files and _PLAIN.fullmatch(define):  # nvcc puts its own after these, so they win
+            result.add("cxx-flags", f"-D{define}")
+            result.add("msvc-flags", f"/D{define}")
+        elif has_host_files:
+            result.unserved.append(f"-D{define}")
+
+
 def _joined(words: Sequence[str]) -> Iterator[str]:
     """Each option as one word, and as NAME=VALUE if it takes one."""
-    rest = iter([part for word in words for part in _split(word.strip())])
+    parts = [part for word in words for part in _split(word.strip())]
+    # nvcc's -Werror takes the kinds of warning as a value, and the host compiler's takes none.
+    rest = iter(
+        "-Werror" if word.startswith("--Werror") else word
+        for before, word in itertools.pairwise(["", *parts])
+        if before not in ("-Werror", "--Werror") or word.startswith(("-", "/"))
+    )
     for word in rest:
         name, equals, value = word.partition("=")
         if name in _WITH_VALUE:
@@ -133,7 +161,8 @@ def _sort(flags: Sequence[str], key: str, result: Sorted, project: str) -> None:
         elif name == "-arch":
             result.architectures.update(re.findall(r"(?:sm|compute)_(\d+[af]?)", value))
         elif name == "-Xcompiler":
-            _sort(list(_joined(re.split(r"[,\s]+", value.strip("\"'")))), "cxx-flags", result, project)
+            for each in _joined(re.split(r"[,\s]+", value.strip("\"'"))):
+                _sort([each], key if each.startswith(("-D=", "-U=")) else "cxx-flags", result, project)
         elif name == "-Xptxas":
             options = [
                 each
