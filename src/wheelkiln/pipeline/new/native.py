@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -18,6 +18,8 @@ from wheelkiln.pipeline.new.flags import Sorted, sort_flags
 
 COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _FEWEST_FOR_A_GLOB = 3
+_CUTLASS = {"cutlass", "cute"}
+_THIRD_PARTY = {"glm", "Eigen", "boost", "opencv2", "numpy", "nanobind"}
 
 _COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/""", re.DOTALL)
 _INCLUDE = re.compile(r"""^\s*#\s*include\s*["<]([^">\n]+)[">]""", re.MULTILINE)
@@ -43,6 +45,18 @@ _LIBRARY_CALLS = {
     "curand": r"curand(Create|Generate)\w*",
     "nvrtc": r"nvrtc(Create|Compile)\w+",
 }
+# The toolkit has these only for a recipe that names one of its libraries.
+_LIBRARY_HEADER = re.compile(r"(cublas|cusparse|cusolver)(_v2|_api|_common|Lt|Xt|Dn|Sp)?\.h")
+# What the compilers, the toolkit, Python and torch supply, though a project may write it in quotes.
+_SUPPLIED = re.compile(
+    r"(torch|ATen|c10|caffe2|TH\w*|pybind11|cub|thrust|cuda|crt|cooperative_groups|sys|bits|nvtx3)/.*|[^.]*"
+    r"|cuda(_(runtime\w*|fp\d+|bf16|pipeline\w*|profiler_api|occupancy)|Typedefs)?\.h(pp)?"
+    r"|(cu(blas|sparse|solver|rand|fft|dnn|Complex)|nv[A-Zr]|(device|vector|driver|math|sm|texture)_)\w*\.h"
+    r"|(Python|mma|cooperative_groups|(builtin|library)_types|omp|assert|ctype|errno|float|limits|malloc|math"
+    r"|memory|pthread|signal|std(arg|bool|def|int|io|lib)|inttypes|string|time|unistd|\w*intrin)\.h"
+)
+_CONDITION = re.compile(r"^\s*#\s*(?:(if|endif)|include\s*([\"<])([^\">\n]+))", re.MULTILINE)
+_GUARD = re.compile(r"\s*(#\s*pragma once\s*)?#\s*ifndef\s+(\w+)\s*#\s*define\s+\2\b")
 _DRIVER_CALL = re.compile(
     r"(?<![\w.>])(cu(?:Init|(?:Ctx|Device|Driver|Event|Func|GetError|Launch|Mem|Module|Pointer|Stream"
     r"|TensorMap)\w*))\s*\("
@@ -75,15 +89,24 @@ class Tree:
         waiting = list(found)
         for name in waiting:
             for header in _INCLUDE.findall(self.code(name)):
-                places = (
-                    posixpath.normpath(f"{at or '.'}/{header}") for at in (posixpath.dirname(name), *include)
-                )
-                if (
-                    place := next((each for each in places if each in self.files), None)
-                ) and place not in found:
+                if (place := self.find(header, name, include)) and place not in found:
                     found[place] = None
                     waiting.append(place)
         return waiting
+
+    def find(self, header: str, includer: str, include: Sequence[str]) -> str | None:
+        places = (
+            posixpath.normpath(f"{at or '.'}/{header}") for at in (posixpath.dirname(includer), *include)
+        )
+        return next((each for each in places if each in self.files), None)
+
+    def always_included(self, name: str) -> Iterator[tuple[str, bool]]:
+        """The headers under no #if but the file's guard, and whether each is written in quotes."""
+        depth = -1 if _GUARD.match(self.code(name)) else 0
+        for word, mark, header in _CONDITION.findall(self.code(name)):
+            depth += {"if": 1, "endif": -1}.get(word, 0)
+            if header and depth <= 0:
+                yield header, mark == '"'
 
 
 class Native:
@@ -134,6 +157,19 @@ class Native:
                 f"Only .cu files can call the driver. Rename {few(callers)} with `layout`.",
             )
         _libraries(extension, code, flags, table)
+        always = [(name, *each) for name in reached for each in tree.always_included(name)]
+        headers = [*_INCLUDE.findall(code), *(header for _, header, _ in always)]
+        needs_headers = any(map(_LIBRARY_HEADER.fullmatch, headers))
+        if needs_headers and not {"cublas", "cublasLt", "cusparse", "cusolver"} & {*flags.keys["libraries"]}:
+            flags.add("libraries", "cublas")  # it brings the others' too, and suits a `stable` wheel
+            flags.dropped.pop("-lcublas", None)
+        if lost := {
+            header
+            for name, header, is_quoted in always
+            if is_quoted and name in own and not tree.find(header, name, flags.keys["include"])
+            if not _SUPPLIED.fullmatch(header) and header.partition("/")[0] not in (*_CUTLASS, *_THIRD_PARTY)
+        }:
+            table.ask("files", _about_lost(lost, tree))
         _architectures(flags.architectures, table)
         self._ask_for_headers(code, reached, [name for name in missing if not Path(name).is_absolute()])
         if flags.unserved:
@@ -147,13 +183,13 @@ class Native:
     def _ask_for_headers(self, code: str, reached: Collection[str], absent_folders: Sequence[str]) -> None:
         tops = {header.partition("/")[0] for header in _INCLUDE.findall(code) if "/" in header}
         lacking = {top for top in tops if not any(f"/{top}/" in f"/{name}" for name in reached)}
-        if lacking & {"cutlass", "cute"}:
+        if lacking & _CUTLASS:
             self.settings.ask(
                 "include",
                 "The code includes CUTLASS, which the source lacks. Add its headers from the package "
                 "nvidia-cutlass with [sources.NAME.inputs.cutlass], and their folder to `include`.",
             )
-        elif others := sorted(lacking & {"glm", "Eigen", "boost", "opencv2", "numpy", "nanobind"}):
+        elif others := sorted(lacking & _THIRD_PARTY):
             self.settings.ask(
                 "include",
                 f"The code includes {few(others)}, which the source lacks. Add it with `inputs` or an "
@@ -210,6 +246,19 @@ class Native:
                 "current-stream", "Some launches name no stream. This gives them torch's current one."
             )
             self.settings.put("current-stream", True)
+
+
+def _about_lost(headers: Collection[str], tree: Tree) -> str:
+    elsewhere = [name for name in tree.files if any(f"/{name}".endswith(f"/{each}") for each in headers)]
+    if elsewhere:
+        return (
+            f"The code includes {few(sorted(headers))}, which no folder of `include` has. Add the folder of "
+            f"{few(elsewhere)}."
+        )
+    return (
+        f"The code includes {few(sorted(headers))}, which the source lacks. Try the project's git URL, or "
+        "add an overlay."
+    )
 
 
 def _libraries(extension: Extension, code: str, flags: Sorted, table: Table) -> None:
