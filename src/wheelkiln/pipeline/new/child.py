@@ -111,6 +111,11 @@ def _texts(values: Any) -> list[str]:
     return [values] if isinstance(values, str) else [str(value) for value in values or ()]
 
 
+def _text(value: Any) -> str:
+    """A stray comma in setup.py makes a tuple of it, which setuptools lets pass."""
+    return " ".join(_texts(value)) if isinstance(value, (list, tuple)) else str(value or "")
+
+
 def _extension(extension: Any, dist: Any, command: Any) -> dict[str, Any]:
     flags = extension.extra_compile_args or []
     by_compiler = flags if isinstance(flags, dict) else {"cxx": flags, "nvcc": flags}
@@ -172,11 +177,13 @@ def _describe(settings: dict[str, Any], request: dict[str, Any]) -> dict[str, An
     about = dist.metadata
     return {
         "event": "declared",
-        "name": about.name or "",
+        "name": _text(about.name),
         "version": str(about.version or settings.get("version") or ""),
-        "summary": about.description or "",
-        "urls": [url for url in (about.url, *(about.project_urls or {}).values()) if url],
-        "licence": getattr(about, "license_expression", None) or about.license or "",
+        "summary": _text(about.description),
+        "urls": [
+            url for each in (about.url, *(about.project_urls or {}).values()) for url in _texts(each) if url
+        ],
+        "licence": _text(getattr(about, "license_expression", None) or about.license),
         "classifiers": _texts(about.classifiers),
         "python": str(dist.python_requires or ""),
         "requires": _texts(dist.install_requires or settings.get("install_requires")),
