@@ -31,6 +31,7 @@ HEAD = "import os, subprocess, sys\nfrom setuptools import Extension, find_packa
 CALL = (
     "setup(name='Demo_Pkg', version='1.2', packages=['demo'], ext_modules=[Extension('demo._C', ['k.cu'])])"
 )
+OWN_NAME = CALL.replace("Demo_Pkg", "demo")  # or `demo` counts as a stray folder
 MATRIX = 'python = "3.12"\ntorch = "2.11"\ncuda = "13.0"\nsm = [86, 90]\n\n[packages.canary]\n'
 
 
@@ -252,7 +253,8 @@ def test_packages_are_laid_out_and_their_imports_found(tmp_path, write):
         "src/single.py": "",
         "src/tests/__init__.py": "",
     }
-    result = write(project(tmp_path / "source", script, files))
+    sdist(project(tmp_path / "source", script, files), tmp_path / "demo.tar.gz")
+    result = write(tmp_path / "demo.tar.gz")
     recipe, tree = result.recipe, result.tree()
     (package,) = recipe.compile.packages
     assert Path(package).name == "demo"
@@ -262,7 +264,8 @@ def test_packages_are_laid_out_and_their_imports_found(tmp_path, write):
     assert recipe.compile.python_files == ("src/single.py",)
     assert recipe.checks.names == {"demo": ()}
     assert recipe.checks.requires == ("opencv-python-headless", "rare-thing", "triton")
-    (question,) = result.written.to_fill_in
+    left_out, question = result.written.to_fill_in
+    assert "python/old.so" in left_out
     assert "unheard_of" in question
 
 
@@ -375,6 +378,8 @@ def test_a_git_ref_is_pinned_to_its_commit(tmp_path, write, host):
         ("gone.tar.gz", "no file or folder"),
         ("a-1-py3-none-any.whl", "is a wheel"),
         (".", "no setup.py"),
+        pytest.param("~nouser/x", "home folder", marks=pytest.mark.linux),
+        pytest.param("git+~nouser/x", "home folder", marks=pytest.mark.linux),
     ],
 )
 def test_a_source_that_is_none_is_refused(tmp_path, host, monkeypatch, source, cause):
@@ -462,3 +467,87 @@ def test_the_licence_is_an_spdx_expression(field, classifier, texts, expected):
         licences.expression(licences.stated(field, [classifier]), list(map(licences.in_text, texts)))
         == expected
     )
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_an_own_backend_gets_the_variables_and_no_secret(tmp_path, write):
+    variables = {"FLAVOUR": "mild", "HF_TOKEN": "swordfish", "OTHER": "aB3dE5fG7hI9jK1lM3"}
+    arguments = ("--fast", "--password", "opensesame", "--api-key=tuesday", "--level=3")
+    source = project(tmp_path / "source", "setup(name='d', version='1', packages=['demo'])")
+    result = write(source, Switches(variables, arguments))
+    assert result.recipe.backend.env == {"FLAVOUR": "mild"}
+    assert not [each for each in ("swordfish", "aB3dE5", "opensesame", "tuesday") if each in result.text]
+    asked = " ".join(result.written.to_fill_in)
+    assert all(word in asked for word in ("HF_TOKEN", "OTHER", "--fast", "--level=3"))
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_a_secret_that_setup_py_writes_down_is_refused(tmp_path, write):
+    script = f"open('demo/key.py', 'w').write(repr(os.environ['A_TOKEN']))\n{OWN_NAME}"
+    with pytest.raises(InputError, match=r"demo/key\.py would hold the secret"):
+        write(project(tmp_path / "source", script), Switches({"A_TOKEN": "made-up-4711"}))
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_a_folder_loses_no_file_to_a_layout_an_old_parser_or_an_ignore_rule(tmp_path, write):
+    script = "open('demo/_version.py', 'w').write('v = 1')\n" + OWN_NAME
+    files = {"demo/_C.so": "", "demo/two.py": "print 'a'\n", "demo/modern.py": "type A = int\n"}
+    source = project(tmp_path / "source", script, files)
+    Path(".gitignore").write_text("_version.py\ngenerated/\n")
+    result = write(source)
+    (source / "demo/later.py").write_text("")
+    assert {"demo/later.py", "demo/modern.py", "demo/_version.py"} <= set(result.tree())
+    unfit, newer = result.written.to_fill_in
+    assert [name in unfit for name in files] == [True, True, False]
+    assert ("demo/modern.py" in newer, result.data["sources"]["local"]["pins"][0]["python"]) == (
+        True,
+        ">=3.12",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_metadata_with_a_stray_comma_is_read(tmp_path, write):
+    odd = "url=('https://example.org',), license=('MIT',), packages"
+    recipe = write(project(tmp_path / "source", CALL.replace("packages", odd))).recipe
+    assert (recipe.homepage, recipe.license) == ("https://example.org", "MIT")
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_headers_are_provided_or_asked_for(tmp_path, write):
+    code = '#include <cublas_v2.h>\n#include "cuda_runtime.h"\n#include "here.h"\n#include "cuda_helpers.h"\n'
+    here = '#ifndef H\n#define H\n#ifdef HIP\n#include "hip.h"\n#endif\n#include "gone.h"\n#endif\n'
+    result = write(project(tmp_path / "source", files={"k.cu": code + MODULE, "here.h": here}))
+    assert (result.recipe.compile.libraries, result.written.needs_exact) == (("cublas",), False)
+    (question,) = result.written.to_fill_in
+    named = [name in question for name in ("cuda_helpers.h", "gone.h", "hip.h", "cuda_runtime.h", "here.h")]
+    assert named == [True, True, False, False, False]
+
+
+def sorted_keys(cxx, nvcc):
+    empty = {key: [] for key in ("include", "defines", "libraries", "link")}
+    extension = Extension(name="m", sources=["a.cu", "b.cpp"], cxx=cxx.split(), nvcc=nvcc.split(), **empty)
+    return {key: " ".join(values) for key, values in sort_flags(extension, ".").keys.items() if values}
+
+
+def test_an_option_keeps_its_value():
+    nvcc = "--fmad false -ftz true -Werror all-warnings --prec-div false --Werror reorder -prec-sqrt=false"
+    assert sorted_keys("-Werror -fpermissive", nvcc) == {
+        "nvcc-flags": "--fmad=false --ftz=true --prec-div=false --prec-sqrt=false",
+        "cxx-flags": "-fpermissive",
+    }
+
+
+@pytest.mark.parametrize("nvcc", ["-DMODE=2", "-Xcompiler -DMODE=2"])
+def test_a_macro_that_differs_stays_with_each_compiler(nvcc):
+    assert sorted_keys("-DMODE=1 -DSAME", f"{nvcc} -DSAME") == {
+        "defines": "SAME",
+        "nvcc-flags": "-DMODE=2",
+        "cxx-flags": "-DMODE=1",
+        "msvc-flags": "/DMODE=1",
+    }

@@ -163,7 +163,7 @@ def check_syntax(wheel: Wheel) -> Iterator[Finding]:
             except (SyntaxError, ValueError, LookupError) as error:
                 faults[member.filename] = f"{member.filename} ({error})"
         for minor in sorted({minors[0], minors[-1]}):  # syntax comes or goes once, so the ends tell
-            for number, line, message in _errors(folder, minor):
+            for number, line, message in syntax_errors(folder, minor):
                 name = members[number].filename
                 faults.setdefault(name, f"{name}, line {line}, on Python 3.{minor} ({message})")
     if faults:
@@ -195,7 +195,7 @@ def _as_utf8(file: WheelFile, member: zipfile.ZipInfo) -> bytes:
     return text.encode()
 
 
-def _errors(folder: str, minor: int) -> list[tuple[int, int, str]]:
+def syntax_errors(folder: str, minor: int) -> list[tuple[int, int, str]]:
     """Each file's number, the line, and what is wrong."""
     from ruff import find_ruff_bin
 

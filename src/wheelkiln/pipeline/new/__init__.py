@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -22,6 +22,7 @@ from wheelkiln.pipeline.new.switches import Switches
 from wheelkiln.plan.planner import make_plan
 from wheelkiln.system.errors import InputError
 from wheelkiln.system.files import remove, replace, write_atomic
+from wheelkiln.system.secrets import is_distinctive, secret_in
 from wheelkiln.toolchains import environments
 
 RECIPES, MATRIX = Path("recipes"), Path("matrix.toml")
@@ -50,6 +51,7 @@ def write_recipe(
     source: str, host: Host, switches: Switches, sms: Sequence[int], subdirectory: str
 ) -> Written:
     """Into the current folder. Where that has no matrix, it gets one with which the recipe can be built."""
+    secrets = switches.secrets()
     matrix = validate(Matrix, read_toml(MATRIX), MATRIX) if MATRIX.exists() else None
     origin = locate(source, host.downloader)
     project = _project_folder(origin, subdirectory or origin.subdirectory)
@@ -63,6 +65,7 @@ def write_recipe(
     name, text, to_fill_in = writer.name, draft.text_of(writer.tables), draft.questions(writer.tables)
     _refuse_to_overwrite(name)
     path = RECIPES / name / "recipe.toml"
+    _refuse_secrets({path.name: text.encode(), **writer.overlay}, secrets)
     _save(path, text, writer.overlay)
     if not matrix:
         write_atomic(MATRIX, _first_matrix(name, machine))
@@ -118,12 +121,25 @@ def _refuse_to_overwrite(name: str) -> None:
             )
 
 
+def _refuse_secrets(files: Mapping[str, bytes], secrets: Collection[str]) -> None:
+    """setup.py may have put one into a define, or into a file that it wrote."""
+    for name, content in files.items():
+        is_given = any(os.fsencode(value) in content for value in secrets if is_distinctive(value))
+        if origin := "--env or --arg" if is_given else secret_in(content):
+            raise InputError(
+                f"{name} would hold the secret from {origin}, so nothing is written.",
+                "Give setup.py a dummy value, and have the package read the real one when it runs.",
+            )
+
+
 def _save(path: Path, text: str, overlay: dict[str, bytes]) -> None:
     """The folder appears whole or not at all."""
     staging = path.parent.with_name(f".{path.parent.name}.{os.getpid()}")
     try:
         for name, content in overlay.items():
             write_atomic(staging / OVERLAY / name, content)
+        if overlay:  # a project commonly ignores the very files that its setup.py writes
+            write_atomic(staging / ".gitignore", f"!/{OVERLAY}/\n!{OVERLAY}/**\n")
         write_atomic(staging / path.name, text)
         if path.parent.is_dir():
             path.parent.rmdir()

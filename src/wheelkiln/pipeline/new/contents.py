@@ -1,13 +1,16 @@
 """Which of the tree's files go into the wheel, and where they must lie for that."""
 
-import ast
+import contextlib
+import importlib.util
 import re
-import warnings
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from wheelkiln.fetch import folders
+from wheelkiln.gate.audit.python import syntax_errors
+from wheelkiln.model import compat
 from wheelkiln.pipeline.new.declaration import Declared
 from wheelkiln.pipeline.new.native import Tree
 
@@ -15,6 +18,7 @@ from wheelkiln.pipeline.new.native import Tree
 _STRAYS = re.compile(r"tests?|testing|examples?|benchmarks?|docs?|demos?|build")
 _BUILT = re.compile(r".*\.(so(\.\d+)*|pyd|dll|dylib|o|obj|pyc)")
 _MOVED = "_packages"
+_NEWEST_MINOR = 15  # that the audit's parser knows
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Contents:
     unfit: list[str] = field(
         default_factory=list
     )  # somebody's old binaries, and Python that does not compile
+    newer: dict[str, int] = field(default_factory=dict)  # file -> the first Python 3.N that has its syntax
 
     def modules(self, tree: Tree) -> dict[str, Path]:
         return {
@@ -35,15 +40,15 @@ class Contents:
             if name.endswith(".py")
         }
 
-    def layout(self, files: Collection[str]) -> dict[str, str]:
+    def layout(self, files: Collection[str], without: Collection[str]) -> dict[str, str]:
         """`files` are the source's own, without those that setup.py writes."""
-        if not self.moves and not self.unfit:
+        if not self.moves and not without:
             return {}
-        in_place = [name for name in self.unfit if not self.copies_of(name)]
+        in_place = [name for name in without if not self.copies_of(name)]
         kept = {name: name for name in _covering(".", files, in_place)}
         for old, new in self.moves.items():
             # A path can be a key only once, so a folder that also stays is moved by its children.
-            whole = _covering(old, files, self.unfit)
+            whole = _covering(old, files, without)
             parts = [part for name in whole for part in (name in kept and _children(name, files)) or [name]]
             kept |= {name: _moved(name, old, new) for name in parts}
         return kept
@@ -81,14 +86,19 @@ def find_contents(declared: Declared, tree: Tree) -> Contents:
         expected = home.removesuffix(top) + in_wheel
         if expected not in (place, *found.copies_of(place)):
             found.moves[place] = expected
+    in_packages = []
     for file in tree.files:
         paths = [file, *found.copies_of(file)]
         for top, home in found.packages.items():
-            for path in (each for each in paths if each.startswith(f"{home}/")):
-                if _BUILT.fullmatch(file) or (file.endswith(".py") and not _compiles(tree.files[file])):
-                    found.unfit.append(file)
-                else:
-                    found.shipped[top + path[len(home) :]] = file
+            in_packages += [(top + path[len(home) :], file) for path in paths if path.startswith(f"{home}/")]
+    scripts = {*found.python_files.values(), *(file for _, file in in_packages if file.endswith(".py"))}
+    first = _first_pythons(sorted(scripts), tree)
+    found.newer = {file: minor for file, minor in first.items() if minor > compat.stable_python()[1]}
+    for in_wheel, file in in_packages:
+        if _BUILT.fullmatch(file) or (file in scripts and file not in first):
+            found.unfit.append(file)
+        else:
+            found.shipped[in_wheel] = file
     return found
 
 
@@ -103,14 +113,22 @@ def _children(folder: str, files: Collection[str]) -> list[str]:
     )
 
 
-def _compiles(file: Path) -> bool:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ast.parse(folders.content(file))
-    except (SyntaxError, ValueError):
-        return False
-    return True
+def _first_pythons(names: Sequence[str], tree: Tree) -> dict[str, int]:
+    """The first Python 3.N that can read each file, if any can. The one that runs wheelkiln has no say."""
+    first: dict[str, int] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        waiting = set()
+        for number, name in enumerate(names):
+            with contextlib.suppress(SyntaxError, ValueError, LookupError):
+                text = importlib.util.decode_source(folders.content(tree.files[name]))
+                if "\0" not in text:
+                    Path(folder, f"{number}.py").write_bytes(text.encode())
+                    waiting.add(number)
+        for minor in range(compat.stable_python()[1], _NEWEST_MINOR + 1):
+            faulty = {number for number, _, _ in syntax_errors(folder, minor)} if waiting else set()
+            first |= {names[number]: minor for number in sorted(waiting - faulty)}
+            waiting &= faulty
+    return first
 
 
 def _covering(path: str, files: Collection[str], without: Collection[str]) -> Iterator[str]:

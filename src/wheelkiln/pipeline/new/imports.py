@@ -11,8 +11,6 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from wheelkiln.fetch import folders
-from wheelkiln.model import compat
-from wheelkiln.model.torch_family import MOVES_TORCH
 
 # Import name -> distribution. Any other import's name could be a stranger's on the package index.
 _WELL_KNOWN = {
@@ -62,12 +60,6 @@ def parsed(lines: Iterable[str]) -> list[Requirement]:
                 found.append(Requirement(spelling))
                 break
     return found
-
-
-def goes_with_torch(requirement: Requirement) -> bool:
-    """An installer that is asked for it may replace the user's torch, or what that torch pins."""
-    name = canonicalize_name(requirement.name)
-    return bool(MOVES_TORCH.fullmatch(name)) or name in compat.release_of_torch(compat.newest_torch()).pins
 
 
 def imported_from_outside(

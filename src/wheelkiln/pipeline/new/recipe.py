@@ -13,12 +13,13 @@ from packaging.version import InvalidVersion, Version
 from wheelkiln.fetch import folders
 from wheelkiln.model import compat
 from wheelkiln.model.findings import few
+from wheelkiln.model.torch_family import goes_with_torch
 from wheelkiln.pipeline.new import imports, licences
 from wheelkiln.pipeline.new.contents import Contents, find_contents
 from wheelkiln.pipeline.new.declaration import Run, Runner, recorded_metadata
 from wheelkiln.pipeline.new.draft import Table
 from wheelkiln.pipeline.new.native import COMPILED, Native, Tree
-from wheelkiln.pipeline.new.switches import SetupText
+from wheelkiln.pipeline.new.switches import SetupText, Switches
 from wheelkiln.system.errors import InputError
 from wheelkiln.system.secrets import without_credentials
 
@@ -49,6 +50,7 @@ class Writer:
         self.top, self.source = Table(), Table(f"[sources.{self.origin.source}]")
         self.pin = Table(f"[[sources.{self.origin.source}.pins]]")
         self.settings, self.checks = Table("[compile]"), Table("[checks]")
+        self.backend = Table("[backend]")
         self._describe()
         self._pin(recipes / self.name)
         contents = find_contents(self.declared, self.tree)
@@ -65,6 +67,7 @@ class Writer:
             self.pin,
             *(native.modules if native else ()),
             self.settings,
+            self.backend,
             self.checks,
         ]
 
@@ -128,6 +131,7 @@ class Writer:
             )
             self.source.put("builder", "backend")
             self.pin.put("project", self.runner.project != "." and self.runner.project)
+            self._backend()
             return None
         if others := [each.name for each in self.declared.extensions if each not in extensions]:
             self.source.ask(
@@ -141,11 +145,8 @@ class Writer:
             )
         self.settings.put("packages", list(contents.packages.values()))
         self.settings.put("python-files", list(contents.python_files.values()))
-        if contents.unfit:
-            self.source.note(
-                "layout", f"This leaves out {few(contents.unfit)}: old binaries, or not Python 3."
-            )
-        self.source.put("layout", contents.layout(self.origin.files))
+        self._layout(contents)
+        self._syntax(contents)
         # setup.py defines these on Windows alone, and they do no harm elsewhere.
         exports = [text for text in self.script.texts if re.fullmatch(r"[A-Za-z]\w*_EXPORTS", text)]
         for extension in extensions:
@@ -155,6 +156,57 @@ class Writer:
             self.source.put("route", "libtorch")
             self.source.put("torch-floor", _FIRST_STABLE_LIBTORCH)
         return native
+
+    def _layout(self, contents: Contents) -> None:
+        """A layout leaves a file out by listing all others, which would lose those that a folder gains."""
+        is_folder, unfit = "folder" in self.origin.pin, few(contents.unfit)
+        if contents.unfit and is_folder:
+            self.source.ask(
+                "layout",
+                f"The wheel must not have {unfit}: old binaries, or not Python 3. Delete or mend them, or "
+                "list them in the folder's .gitignore.",
+            )
+        elif contents.unfit:
+            self.source.ask(
+                "layout",
+                f"The layout leaves out {unfit}: old binaries, or not Python 3. Check that the package does "
+                "without them.",
+            )
+        if is_folder and "." in contents.moves:
+            self.source.ask(
+                "layout",
+                "The package is the folder's top, so the layout lists what is there today. Add each file "
+                "that you put there later.",
+            )
+        self.source.put("layout", contents.layout(self.origin.files, () if is_folder else contents.unfit))
+
+    def _syntax(self, contents: Contents) -> None:
+        minor = max(contents.newer.values(), default=0)
+        stated = self.pin.values.get("python")
+        if minor and (not stated or f"3.{minor - 1}" in SpecifierSet(stated)):
+            files = few(name for name, first in contents.newer.items() if first == minor)
+            self.pin.ask(
+                "python",
+                f"The syntax of {files} needs Python 3.{minor}, so no older one is served. Rewrite that if "
+                "you need one.",
+            )
+            self.pin.put("python", f">=3.{minor}")
+
+    def _backend(self) -> None:
+        """Its build must see what setup.py saw here."""
+        switches, table = self.run.switches, self.backend
+        secrets = switches.secrets()
+        table.put("env", {name: value for name, value in switches.variables.items() if value not in secrets})
+        if hidden := [name for name, value in switches.variables.items() if value in secrets]:
+            table.ask(
+                "env", f"setup.py was also given {few(hidden)}, left out as secret. Set it for each build."
+            )
+        if switches.arguments:
+            table.ask(
+                "config-settings",
+                f"setup.py was given {Switches(arguments=switches.arguments)}, which its build does not get. "
+                "Pass that with `config-settings`, or with an edit of setup.py.",
+            )
 
     def _generated(self, used: Sequence[str], contents: Contents) -> None:
         for name in sorted(set(used).intersection(self.tree.files)):
@@ -230,7 +282,7 @@ class Writer:
 
     def _dependencies(self, contents: Contents) -> None:
         declared = self._requirements()
-        requires = [each for each in declared if not imports.goes_with_torch(each)]
+        requires = [each for each in declared if not goes_with_torch(each)]
         if left := [each.name for each in declared if each not in requires and each.name.lower() != "torch"]:
             self.top.note(
                 "requires",

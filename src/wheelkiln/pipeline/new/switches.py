@@ -1,8 +1,12 @@
 """The variables and arguments that a setup.py looks at, read from its text."""
 
 import ast
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from wheelkiln.system.secrets import MASK, is_secret_name, learn_setting, redact
 
 _FORCES = re.compile(r"FORCE_(CUDA|BUILD|GPU)")
 _ADDS_EXTENSIONS = re.compile(r"CUDA|GPU|(^|_)(EXT|EXTS|EXTENSIONS?|OPS|KERNELS?|COMPILE|BUILD)(_|$)")
@@ -26,7 +30,28 @@ class Switches:
         return bool(self.variables or self.arguments)
 
     def __str__(self) -> str:
-        return " ".join([*(f"{name}={value}" for name, value in self.variables.items()), *self.arguments])
+        """Without secrets."""
+        hidden = self.secrets()
+        variables = (f"{name}={MASK if value in hidden else value}" for name, value in self.variables.items())
+        arguments = (
+            word.removesuffix(value) + MASK if value in hidden else word
+            for word, (_, value) in zip(self.arguments, self._named_arguments(), strict=True)
+        )
+        return " ".join([*variables, *arguments])
+
+    def secrets(self) -> set[str]:
+        """The values that are secret. From this call on, they are kept out of messages and logs too."""
+        settings = [*self.variables.items(), *self._named_arguments()]
+        for name, value in settings:
+            learn_setting(name, value, "--env or --arg", guess=True)
+        return {value for name, value in settings if value and redact(f"{name}={value}") != f"{name}={value}"}
+
+    def _named_arguments(self) -> Iterator[tuple[str, str]]:
+        """Each as a name and a value. A bare word is the value of the option before it."""
+        for before, word in itertools.pairwise(("", *self.arguments)):
+            parts = re.fullmatch(r"-*([\w.-]+)[= ](.+)", word, re.DOTALL)
+            option = before.lstrip("-") if re.fullmatch(r"-[\w.-]+", before) and word[:1] != "-" else ""
+            yield (parts[1], parts[2]) if parts and not is_secret_name(option) else (option, word)
 
 
 class SetupText:
