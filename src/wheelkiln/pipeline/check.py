@@ -7,8 +7,8 @@ from wheelkiln.builders.cmake.gaps import Gaps, find_gaps
 from wheelkiln.builders.make import Order
 from wheelkiln.builders.pool import JobPool
 from wheelkiln.config.matrix import Project
-from wheelkiln.model.axes import THIS_PLATFORM
-from wheelkiln.model.cells import Abi, Build
+from wheelkiln.model.axes import THIS_PLATFORM, Abi
+from wheelkiln.model.cells import Build
 from wheelkiln.model.findings import Finding, few
 from wheelkiln.pipeline.host import Host
 from wheelkiln.pipeline.sources import settle_sources
