@@ -1,7 +1,7 @@
 """`wheelkiln check`: whether a package can have a `stable` wheel, and if not, all that stands in the way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from wheelkiln.builders.cmake.gaps import Gaps, find_gaps
 from wheelkiln.builders.make import Order
@@ -57,8 +57,7 @@ def _check(project: Project, host: Host, build: Build) -> Checked:
     if build.builder != "cmake" or recipe.sources[build.source].route != "bridge":
         note = Finding("bridge", "info", f"The source {build.source} does not use the bridge.")
         return Checked(build.package, build.abi, [note])
-    order = Order(replace(build, os=THIS_PLATFORM), recipe, pin_of(project, build), host.compilers)
-    job = order.job()
+    job = Order(build, recipe, pin_of(project, build), host.compilers).native_job()
     with host.reporter.step(f"Checking {build.package} against the bridge"):
         gaps = find_gaps(job, JobPool.for_this_machine(host.settings.jobs))
     lacking = any(gap.kind in ("header", "name") for gap in gaps.places)

@@ -13,6 +13,7 @@ from wheelkiln.builders.pool import JobPool
 from wheelkiln.builders.shardable import Shardable
 from wheelkiln.config.matrix import Project
 from wheelkiln.model.cells import Build
+from wheelkiln.model.findings import few
 from wheelkiln.pipeline.host import Host
 from wheelkiln.pipeline.partition import Partition, Partitions, Shard
 from wheelkiln.pipeline.sources import settle_sources
@@ -22,7 +23,6 @@ from wheelkiln.system.children import result_of, stop_all
 from wheelkiln.system.errors import InputError, KilnError
 
 _NOT_SHARDED = {"backend": "its own backend builds it in one piece", "adopt": "it is adopted, not compiled"}
-_NAMED = 3  # missing files in one warning
 
 Result = Literal["compiled", "uploaded", "cached", "failed"]
 
@@ -208,10 +208,9 @@ def warn_of_missing_shares(order: Order, host: Host) -> None:
 
 
 def _missing_share(build: Build, shard: Shard, files: Sequence[str]) -> str:
-    more = f" and {len(files) - _NAMED} more" if len(files) > _NAMED else ""
     return (
         f"{build.id}: the shared cache lacks what shard {shard} was to compile, so that is compiled here: "
-        f"{', '.join(files[:_NAMED])}{more}."
+        f"{few(files)}."
     )
 
 

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from wheelkiln.builders.cmake import laid_out, project_folder
 from wheelkiln.builders.cmake.flags import compiler_env
-from wheelkiln.builders.cmake.project import units_of, write_sources
+from wheelkiln.builders.cmake.project import compiler_of, units_of, write_sources
 from wheelkiln.builders.cmake.units import BRIDGE, Unit
 from wheelkiln.builders.job import BuildJob
 from wheelkiln.builders.pool import JobPool, Ticket
@@ -150,9 +150,8 @@ class _Reader:
 
     def _compile(self, unit: Unit, mode: Sequence[str], deadline: float) -> children.Completed | None:
         tools = self._job.toolchain
-        compiler = [str(tools.nvcc), *([f"-ccbin={tools.ccbin}"] if tools.ccbin else [])]
         flags = [flag for flag in unit.flags if flag not in unit.code[1:]]
-        argv = [*(compiler if unit.is_cuda else [str(tools.cxx)]), *flags, f"-I../{_STUBS}", *mode]
+        argv = [*compiler_of(unit, tools), *flags, f"-I../{_STUBS}", *mode]
         with self._pool.turn(Ticket(0, unit.gigabytes)):
             if (left := deadline - time.monotonic()) <= 0:
                 return None

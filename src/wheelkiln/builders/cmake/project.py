@@ -206,9 +206,12 @@ def _compile(unit: Unit, toolchain: Toolchain, output: str) -> list[str]:
             *(flag for flag in unit.flags if flag.startswith(("-std", "-D", "-U", "-I"))),
         ]
         return [str(toolchain.cxx), *own, "-x", "cuda", "--cuda-host-only", "-c", source, "-o", output]
-    if unit.is_cuda:
-        host = [f"-ccbin={toolchain.ccbin}"] if toolchain.ccbin else []
-        return [str(toolchain.nvcc), *host, *unit.flags, "-c", source, "-o", output]
-    if toolchain.family == "msvc":
+    if toolchain.family == "msvc" and not unit.is_cuda:
         return [str(toolchain.cxx), "/nologo", *unit.flags, f"/Fo{output}", "-c", source]
-    return [str(toolchain.cxx), *unit.flags, "-c", source, "-o", output]
+    return [*compiler_of(unit, toolchain), *unit.flags, "-c", source, "-o", output]
+
+
+def compiler_of(unit: Unit, toolchain: Toolchain) -> list[str]:
+    if not unit.is_cuda:
+        return [str(toolchain.cxx)]
+    return [str(toolchain.nvcc), *([f"-ccbin={toolchain.ccbin}"] if toolchain.ccbin else [])]

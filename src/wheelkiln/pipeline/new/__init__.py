@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from packaging.utils import canonicalize_name
+
 from wheelkiln.client.environment import find_gpus
 from wheelkiln.config.groups import Group
 from wheelkiln.config.matrix import Matrix, Overrides, load_project, recipe_names
@@ -113,7 +115,7 @@ def _project_folder(origin: Origin, asked: str) -> str:
 
 
 def _refuse_to_overwrite(name: str) -> None:
-    spelled = re.sub(r"[-_.]+", "-", name).lower()
+    spelled = canonicalize_name(name)
     for folder in RECIPES.glob("*"):
         if folder.name.lower().replace("_", "-") == spelled and (folder.is_file() or any(folder.iterdir())):
             raise InputError(
